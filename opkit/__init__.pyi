@@ -40,6 +40,7 @@ from opkit.ops.relu.mod import relu as relu
 from opkit.ops.rms_norm.mod import rms_norm as rms_norm
 from opkit.ops.rounded_div.mod import rounded_div as rounded_div
 from opkit.ops.sigmoid.mod import sigmoid as sigmoid
+from opkit.ops.sigmoid_gate.mod import sigmoid_gate as sigmoid_gate
 from opkit.ops.silu.mod import silu as silu
 from opkit.ops.sin.mod import sin as sin
 from opkit.ops.softmax.mod import softmax as softmax
@@ -52,6 +53,7 @@ from opkit.ops.swiglu.mod import swiglu as swiglu
 from opkit.ops.tanh.mod import tanh as tanh
 from opkit import testing as testing
 from opkit.ops.triangle_attention.mod import triangle_attention as triangle_attention
+from opkit.ops.triangle_multiplicative_update.mod import triangle_multiplicative_update as triangle_multiplicative_update
 from opkit.ops.var.mod import var as var
 
 __version__: str
