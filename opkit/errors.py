@@ -43,3 +43,7 @@ def describe_error(error: BaseException) -> str:
 
 class DimError(InputError, IndexError):
     """A `dim` is out of range."""
+
+
+class MissingLibraryError(OpkitError, ImportError):
+    """A library that was asked for by name is absent, or cannot build its kernel."""

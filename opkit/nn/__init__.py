@@ -8,6 +8,17 @@ if TYPE_CHECKING:
     from opkit.nn.gpt import GPTBlock
     from opkit.nn.norms import LayerNorm, RMSNorm
     from opkit.nn.op_module import OpModule
+    from opkit.nn.pair_block import PairBlock
+    from opkit.nn.triangle_attention import (
+        TriangleAttention,
+        TriangleAttentionEndingNode,
+        TriangleAttentionStartingNode,
+    )
+    from opkit.nn.triangle_multiplication import (
+        TriangleMultiplicationIncoming,
+        TriangleMultiplicationOutgoing,
+        TriangleMultiplicativeUpdate,
+    )
 
 __all__ = [
     "GELU",
@@ -16,12 +27,19 @@ __all__ = [
     "LeakyReLU",
     "OpModule",
     "PReLU",
+    "PairBlock",
     "RMSNorm",
     "ReLU",
     "SiLU",
     "Sigmoid",
     "SwiGLU",
     "Tanh",
+    "TriangleAttention",
+    "TriangleAttentionEndingNode",
+    "TriangleAttentionStartingNode",
+    "TriangleMultiplicationIncoming",
+    "TriangleMultiplicationOutgoing",
+    "TriangleMultiplicativeUpdate",
 ]
 
 _FILES = {
@@ -29,6 +47,13 @@ _FILES = {
     "gpt": ("GPTBlock",),
     "norms": ("LayerNorm", "RMSNorm"),
     "op_module": ("OpModule",),
+    "pair_block": ("PairBlock",),
+    "triangle_attention": ("TriangleAttention", "TriangleAttentionEndingNode", "TriangleAttentionStartingNode"),
+    "triangle_multiplication": (
+        "TriangleMultiplicationIncoming",
+        "TriangleMultiplicationOutgoing",
+        "TriangleMultiplicativeUpdate",
+    ),
 }
 
 

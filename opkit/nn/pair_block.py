@@ -1,0 +1,61 @@
+"""The pair half of a Pairformer block."""
+
+import torch
+from torch import Tensor, nn
+
+from opkit import swiglu
+from opkit.nn.norms import LayerNorm
+from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes, torch_linear
+from opkit.nn.precision import autocasted
+from opkit.nn.projections import project, side_by_side
+from opkit.nn.triangle_attention import TriangleAttentionEndingNode, TriangleAttentionStartingNode
+from opkit.nn.triangle_multiplication import TriangleMultiplicationIncoming, TriangleMultiplicationOutgoing
+
+
+class _Transition(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.layer_norm = LayerNorm(width)
+        self.linear_gate = LecunLinear(width, hidden, bias=False)
+        self.linear_up = LecunLinear(width, hidden, bias=False)
+        self.linear_out = ZeroLinear(hidden, width, bias=False)
+
+    def forward(self, z: Tensor) -> Tensor:
+        y = autocasted(self.layer_norm(z))
+        hidden = swiglu(*project(y, *side_by_side(y.dtype, self.linear_gate, self.linear_up)))
+        return torch_linear(hidden, self.linear_out)
+
+
+class PairBlock(nn.Module):
+    """Five residual updates of z `[*, N, N, c_z]`: both multiplications, both attentions, and a SwiGLU transition."""
+
+    def __init__(
+        self, c_z: int = 128, c_hidden_mul: int = 128, c_hidden_att: int = 32, no_heads: int = 4, expansion: int = 4
+    ) -> None:
+        super().__init__()
+        check_sizes(
+            self, c_z=c_z, c_hidden_mul=c_hidden_mul, c_hidden_att=c_hidden_att, no_heads=no_heads, expansion=expansion
+        )
+        self.tri_mul_out = TriangleMultiplicationOutgoing(c_z, c_hidden_mul)
+        self.tri_mul_in = TriangleMultiplicationIncoming(c_z, c_hidden_mul)
+        self.tri_att_start = TriangleAttentionStartingNode(c_z, c_hidden_att, no_heads)
+        self.tri_att_end = TriangleAttentionEndingNode(c_z, c_hidden_att, no_heads)
+        self.transition = _Transition(c_z, expansion * c_z)
+
+    def forward(
+        self,
+        z: Tensor,
+        mask: Tensor | None = None,
+        chunk_size: int | None = None,
+        triangle_attention: str | None = None,
+        triangle_multiplicative: str | None = None,
+    ) -> Tensor:
+        """`chunk_size` is the most rows that an attention or the transition works on at once."""
+        for multiplication in (self.tri_mul_out, self.tri_mul_in):
+            z = z + multiplication(z, mask, triangle_multiplicative=triangle_multiplicative)
+        for attention in (self.tri_att_start, self.tri_att_end):
+            z = z + attention(z, mask, chunk_size, triangle_attention)
+        if chunk_size is None:
+            out: Tensor = z + self.transition(z)
+            return out
+        return torch.cat([rows + self.transition(rows) for rows in z.split(chunk_size, -3)], -3)

@@ -1,0 +1,127 @@
+"""Triangle attention, with the constructors and state-dict keys of Protenix, RNAPro and OpenFold."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from opkit import layer_norm, sigmoid_gate
+from opkit.errors import InputError
+from opkit.nn.attention_kernels import KERNELS
+from opkit.nn.norms import LayerNorm
+from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_pair, check_sizes, torch_linear, torch_norm
+from opkit.nn.precision import autocasted
+from opkit.nn.projections import Projection, project, side_by_side
+from opkit.nn.switches import ATTENTION
+
+_ALIGNED_WIDTH = 8  # cuBLAS's fast kernels need rows of whole 16-byte packs
+
+
+class _GatedHeads(nn.Module):
+    def __init__(self, c_in: int, width: int, bias: bool) -> None:
+        super().__init__()
+        self.linear_q = LecunLinear(c_in, width, bias=False)
+        self.linear_k = LecunLinear(c_in, width, bias=False)
+        self.linear_v = LecunLinear(c_in, width, bias=False)
+        self.linear_o = ZeroLinear(width, c_in, bias=bias)
+        self.linear_g = ZeroLinear(c_in, width, bias=bias)
+
+
+class TriangleAttention(nn.Module):
+    """Gated attention along each row of a pair representation, or each column if not `starting`. With y = LN(x):
+
+        logit[i,h,j,k] = q[i,j,h].k[i,k,h] / sqrt(c_hidden) + inf * (mask[i,k] - 1) + linear(y)[j,k,h]
+        out[i,j] = linear_o(concat_h(sigmoid(linear_g(y))[i,j,h] * sum_k softmax_k(logit) * v[i,k,h]))
+
+    `c_hidden` is the width of one head. `bias=True` gives `linear_g` and `linear_o` the biases of OpenFold's.
+    """
+
+    def __init__(
+        self, c_in: int, c_hidden: int, no_heads: int, starting: bool = True, inf: float = 1e9, *, bias: bool = False
+    ) -> None:
+        super().__init__()
+        check_sizes(self, c_in=c_in, c_hidden=c_hidden, no_heads=no_heads)
+        if not inf >= 0:
+            raise InputError(f"{type(self).__name__}: inf is taken off a masked logit, so it cannot be {inf}")
+        self.c_in, self.c_hidden, self.no_heads, self.starting, self.inf = c_in, c_hidden, no_heads, starting, inf
+        self.layer_norm = LayerNorm(c_in)
+        self.linear = LecunLinear(c_in, no_heads, bias=False)
+        self.mha = _GatedHeads(c_in, no_heads * c_hidden, bias)
+
+    def extra_repr(self) -> str:
+        return f"no_heads={self.no_heads}, starting={self.starting}, inf={self.inf:g}"
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        chunk_size: int | None = None,
+        triangle_attention: str | None = None,
+        inplace_safe: bool = False,
+    ) -> Tensor:
+        """The update of x `[*, N, N, c_in]`. In the mask `[*, N, N]`, 1 keeps a key.
+
+        `chunk_size` is the most rows to attend at once, and `triangle_attention` names the kernel. x is never
+        changed, whatever `inplace_safe` allows.
+        """
+        kernel = ATTENTION.choose(triangle_attention)
+        check_pair(self, "x", x, mask, self.linear.weight)
+        if chunk_size is not None:
+            check_sizes(self, chunk_size=chunk_size)
+        norm = self.layer_norm
+        if kernel == "torch":
+            y = torch_norm(x, norm)
+        else:
+            y = autocasted(layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps))
+        mask = None if mask is None else self._by_row(mask[..., None]).transpose(-1, -2).unsqueeze(-2)
+        mha = self.mha
+        to_qkvg = side_by_side(y.dtype, mha.linear_q, mha.linear_k, mha.linear_v, mha.linear_g)
+        if chunk_size is None or chunk_size >= x.shape[-2]:
+            *qkvg, pair_bias = project(y, *to_qkvg, self._to_pair_bias(y.dtype))
+            return self._attend(kernel, qkvg, pair_bias, mask)
+        return self._in_chunks(kernel, y, to_qkvg, mask, chunk_size)
+
+    def _in_chunks(self, kernel: str, y: Tensor, to_qkvg: list[Projection], mask: Tensor | None, size: int) -> Tensor:
+        (pair_bias,) = project(y, self._to_pair_bias(y.dtype))
+        axis, updates = -3 if self.starting else -2, []
+        for index, rows in enumerate(y.split(size, axis)):
+            rows_mask = None if mask is None else mask[..., index * size : (index + 1) * size, :, :, :]
+            update = self._attend(kernel, list(project(rows.contiguous(), *to_qkvg)), pair_bias, rows_mask)
+            if torch.is_grad_enabled():
+                updates.append(update)
+            else:  # nothing reads these rows of y again, so the result needs no memory of its own
+                rows.copy_(update)
+        return torch.cat(updates, axis) if updates else y
+
+    def _to_pair_bias(self, dtype: torch.dtype) -> Projection:
+        weight, bias, spare = self.linear.weight, self.linear.bias, -self.no_heads % _ALIGNED_WIDTH
+        return Projection(
+            F.pad(weight, (0, 0, 0, spare)).to(dtype), None if bias is None else F.pad(bias, (0, spare)).to(dtype)
+        )
+
+    def _by_row(self, pairs: Tensor) -> Tensor:
+        """`[*, I, J, C]` as `[*, row, token, C]`, and back."""
+        return pairs if self.starting else pairs.transpose(-2, -3)
+
+    def _attend(self, kernel: str, qkvg: list[Tensor], pair_bias: Tensor, mask: Tensor | None) -> Tensor:
+        # Only views swap the axes. opkit's kernel reads them in place and writes in q's order, so every tensor and
+        # gradient of either node lies in memory as y does.
+        *qkv, gate = qkvg
+        q, k, v = (self._by_row(part).unflatten(-1, (self.no_heads, -1)).transpose(-2, -3) for part in qkv)
+        bias = self._by_row(pair_bias[..., : self.no_heads]).movedim(-1, -3).unsqueeze(-4)
+        heads = self._by_row(KERNELS[kernel](q, k, v, bias, mask, self.inf).transpose(-2, -3).flatten(-2))
+        gated = gate.sigmoid() * heads if kernel == "torch" else sigmoid_gate(gate, heads)
+        return torch_linear(gated, self.mha.linear_o)
+
+
+class TriangleAttentionStartingNode(TriangleAttention):
+    """Pair (i, j) attends to the pairs (i, k)."""
+
+    def __init__(self, c_in: int, c_hidden: int, no_heads: int, *, inf: float = 1e9, bias: bool = False) -> None:
+        super().__init__(c_in, c_hidden, no_heads, True, inf, bias=bias)
+
+
+class TriangleAttentionEndingNode(TriangleAttention):
+    """Pair (i, j) attends to the pairs (k, j)."""
+
+    def __init__(self, c_in: int, c_hidden: int, no_heads: int, *, inf: float = 1e9, bias: bool = False) -> None:
+        super().__init__(c_in, c_hidden, no_heads, False, inf, bias=bias)

@@ -1,0 +1,166 @@
+"""The triangle multiplicative update, with the constructors and state-dict keys of Protenix, RNAPro and OpenFold."""
+
+from contextlib import nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from opkit import triangle_multiplicative_update
+from opkit.errors import InputError
+from opkit.nn.libraries import call_cuequivariance
+from opkit.nn.norms import LayerNorm
+from opkit.nn.pair_layers import (
+    LecunLinear,
+    ZeroLinear,
+    check_pair,
+    check_sizes,
+    one_batch_axis,
+    torch_linear,
+    torch_norm,
+)
+from opkit.nn.precision import cast, product_dtype, under_autocast
+from opkit.nn.switches import MULTIPLICATION
+
+_CUEQUIVARIANCE_WIDTH_STEP = 32
+
+
+class TriangleMultiplicativeUpdate(nn.Module):
+    """With y = layer_norm_in(z), a = mask * sigmoid(linear_a_g(y)) * linear_a_p(y), and b likewise:
+
+        outgoing: t[i,j] = sum_k a[i,k] * b[j,k]        incoming: t[i,j] = sum_k a[k,i] * b[k,j]
+        update = linear_z(layer_norm_out(t)) * sigmoid(linear_g(y))
+
+    `bias=True` gives the six Linears the biases of OpenFold's.
+    """
+
+    def __init__(self, c_z: int, c_hidden: int, _outgoing: bool = True, *, bias: bool = False) -> None:
+        super().__init__()
+        check_sizes(self, c_z=c_z, c_hidden=c_hidden)
+        self.c_z, self.c_hidden, self._outgoing = c_z, c_hidden, _outgoing
+        self.linear_g = ZeroLinear(c_z, c_z, bias=bias)
+        self.linear_z = ZeroLinear(c_hidden, c_z, bias=bias)
+        self.layer_norm_in = LayerNorm(c_z)
+        self.layer_norm_out = LayerNorm(c_hidden)
+        self.linear_a_p = LecunLinear(c_z, c_hidden, bias=bias)
+        self.linear_a_g = ZeroLinear(c_z, c_hidden, bias=bias)
+        self.linear_b_p = LecunLinear(c_z, c_hidden, bias=bias)
+        self.linear_b_g = ZeroLinear(c_z, c_hidden, bias=bias)
+
+    @property
+    def direction(self) -> Literal["outgoing", "incoming"]:
+        return "outgoing" if self._outgoing else "incoming"
+
+    def extra_repr(self) -> str:
+        return f"direction={self.direction!r}"
+
+    def forward(
+        self,
+        z: Tensor,
+        mask: Tensor | None = None,
+        inplace_safe: bool = False,
+        _add_with_inplace: bool = False,
+        _inplace_chunk_size: int | None = 256,
+        triangle_multiplicative: str | None = None,
+    ) -> Tensor:
+        """The update of z `[*, N, N, c_z]` under the mask `[*, N, N]`, or z + update if both in-place flags are set.
+
+        `triangle_multiplicative` names the kernel. z is never changed, and `_inplace_chunk_size` has no effect.
+        """
+        kernel = MULTIPLICATION.choose(triangle_multiplicative)
+        check_pair(self, "z", z, mask, self.linear_g.weight)
+        if kernel == "opkit":
+            update = triangle_multiplicative_update(
+                z, self.direction, mask, **self._parameters_by_role(), eps=self._eps()
+            )
+        else:
+            update = self._in_torch(z, mask) if kernel == "torch" else self._in_cuequivariance(z, mask)
+        return z + update if inplace_safe and _add_with_inplace else update
+
+    def _eps(self) -> float:
+        first, second = self.layer_norm_in.eps, self.layer_norm_out.eps
+        if first != second:
+            raise InputError(
+                f"{type(self).__name__}: the norms have eps={first} and eps={second}, but a fused kernel takes one; "
+                'make them equal, or use the kernel "torch"'
+            )
+        return first
+
+    def _parameters_by_role(self) -> dict[str, Any]:
+        """Under the names that both fused functions give them."""
+        pairs = {
+            "norm_in": (self.layer_norm_in.weight, self.layer_norm_in.bias),
+            "p_in": _stacked(self.linear_a_p, self.linear_b_p),
+            "g_in": _stacked(self.linear_a_g, self.linear_b_g),
+            "norm_out": (self.layer_norm_out.weight, self.layer_norm_out.bias),
+            "p_out": (self.linear_z.weight, self.linear_z.bias),
+            "g_out": (self.linear_g.weight, self.linear_g.bias),
+        }
+        return {
+            f"{role}_{kind}": tensor
+            for role, pair in pairs.items()
+            for kind, tensor in zip(("weight", "bias"), pair, strict=True)
+        }
+
+    def _in_cuequivariance(self, z: Tensor, mask: Tensor | None) -> Tensor:
+        c_z, c_hidden = self.linear_z.weight.shape
+        if c_z % _CUEQUIVARIANCE_WIDTH_STEP or c_hidden % _CUEQUIVARIANCE_WIDTH_STEP:
+            raise InputError(
+                f'the kernel "cuequivariance" takes widths that are multiples of {_CUEQUIVARIANCE_WIDTH_STEP}, '
+                f'not c_z={c_z} and c_hidden={c_hidden}; "opkit" takes any'
+            )
+        parameters = self._parameters_by_role()
+        # What it puts in place of an omitted one is not documented.
+        for norm, width in (("norm_in", c_z), ("norm_out", c_hidden)):
+            for name, value in ((f"{norm}_weight", 1.0), (f"{norm}_bias", 0.0)):
+                if parameters[name] is None:
+                    parameters[name] = self.linear_z.weight.new_full((width,), value)
+        if not under_autocast(z):
+            parameters = {name: cast(tensor, z.dtype) for name, tensor in parameters.items()}
+        leading = z.shape[:-3]
+        update = call_cuequivariance(
+            "triangle_multiplicative_update",
+            one_batch_axis(z, leading, 3).contiguous(),
+            direction=self.direction,
+            mask=None if mask is None else one_batch_axis(mask, leading, 2).to(z.dtype).contiguous(),
+            eps=self._eps(),
+            **parameters,
+        )
+        return update.reshape(z.shape).to(product_dtype(z))
+
+    def _in_torch(self, z: Tensor, mask: Tensor | None) -> Tensor:
+        y = torch_norm(z, self.layer_norm_in)
+        a = torch_linear(y, self.linear_a_g).sigmoid() * torch_linear(y, self.linear_a_p)
+        b = torch_linear(y, self.linear_b_g).sigmoid() * torch_linear(y, self.linear_b_p)
+        if mask is not None:
+            factor = mask[..., None].to(y.dtype)
+            a, b = factor * a, factor * b
+        dtype = torch.float32 if y.dtype == torch.float16 else y.dtype  # the sums may pass fp16's largest value
+        with torch.autocast(y.device.type, enabled=False) if under_autocast(y) else nullcontext():
+            equation = "...ikc,...jkc->...ijc" if self._outgoing else "...kic,...kjc->...ijc"
+            sums = torch.einsum(equation, a.to(dtype), b.to(dtype))
+        normed = torch_norm(sums, self.layer_norm_out).to(y.dtype)
+        return torch_linear(normed, self.linear_z) * torch_linear(y, self.linear_g).sigmoid()
+
+
+def _stacked(a: nn.Linear, b: nn.Linear) -> tuple[Tensor, Tensor | None]:
+    weight = torch.cat([a.weight, b.weight])
+    if a.bias is None and b.bias is None:
+        return weight, None
+    return weight, torch.cat(
+        [part.weight.new_zeros(len(part.weight)) if part.bias is None else part.bias for part in (a, b)]
+    )
+
+
+class TriangleMultiplicationOutgoing(TriangleMultiplicativeUpdate):
+    """Pair (i, j) is updated from the pairs (i, k) and (j, k)."""
+
+    def __init__(self, c_z: int, c_hidden: int, *, bias: bool = False) -> None:
+        super().__init__(c_z, c_hidden, True, bias=bias)
+
+
+class TriangleMultiplicationIncoming(TriangleMultiplicativeUpdate):
+    """Pair (i, j) is updated from the pairs (k, i) and (k, j)."""
+
+    def __init__(self, c_z: int, c_hidden: int, *, bias: bool = False) -> None:
+        super().__init__(c_z, c_hidden, False, bias=bias)
