@@ -3,16 +3,20 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from opkit.backends.torch_private import without_autocast
 
+Format = torch.dtype | Literal["tf32"]
+FormatFor = Callable[[torch.dtype], Format]
+
 
 class _State(threading.local):
     dtype = torch.float64
-    on_rounding: Callable[[Tensor], Tensor] | None = None
+    on_rounding: Callable[[Tensor, FormatFor | None], Tensor] | None = None
 
 
 _state = _State()
@@ -23,9 +27,12 @@ def rounded(value: Tensor) -> Tensor:
     return may_round(value).to(_state.dtype).to(value.dtype)
 
 
-def may_round(value: Tensor) -> Tensor:
-    """`value` itself. It says that a kernel may round here, as before a tensor-core product, so checks allow that."""
-    return _state.on_rounding(value) if _state.on_rounding else value
+def may_round(value: Tensor, to: FormatFor | None = None) -> Tensor:
+    """`value` itself. It says that a kernel may round here, as before a tensor-core product, so checks allow that.
+
+    The rounding is to the op's dtype, or to what `to` makes of that: another dtype, or "tf32".
+    """
+    return _state.on_rounding(value, to) if _state.on_rounding else value
 
 
 @contextmanager
@@ -40,7 +47,7 @@ def evaluating(dtype: torch.dtype) -> Iterator[None]:
 
 
 @contextmanager
-def at_rounding_points(change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def at_rounding_points(change: Callable[[Tensor, FormatFor | None], Tensor]) -> Iterator[None]:
     previous, _state.on_rounding = _state.on_rounding, change
     try:
         yield

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opkit.backends.torch_private import is_zero_tensor
 from opkit.core.abi import compute_dtype
-from opkit.core.rounding import at_rounding_points
+from opkit.core.rounding import FormatFor, at_rounding_points
 
 MULTIPLE = 8
 ULPS = 4  # of the arithmetic; a 16-bit result gets one more of its own
@@ -68,10 +68,12 @@ class _Rounding(TorchDispatchMode):
         # What is exact stays so: a tie must not be broken by an error that no machine would make.
         return result.where(result == result.float(), perturbed) if name in _ARITHMETIC else perturbed
 
-    def coarse(self, dtype: torch.dtype, value: Tensor) -> Tensor:
+    def coarse(self, dtype: torch.dtype, value: Tensor, to: FormatFor | None) -> Tensor:
         """The error of a declared rounding point. Ten-bit mantissas are TF32's too, when torch allows that."""
+        target = to(dtype) if to else dtype
+        tf32 = target == "tf32" or (target == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32")
+        dtype = target if isinstance(target, torch.dtype) else torch.float32
         info = torch.finfo(dtype)
-        tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32
         step = value.abs().nan_to_num(0, 0).clamp(min=info.tiny) * (2.0**-10 if tf32 else info.eps) * (value != 0)
         # A quarter of the spacing: about what rounding to nearest really errs by.
         noisy = value + step * torch.randn(value.shape, generator=self._generator, dtype=value.dtype) / 4

@@ -77,7 +77,8 @@ class Custom(Structured):
         self.dtypes, self.drawn, self.fix_up, self.canonical = tuple(dtypes), drawn or {}, fix_up, canonical
         self._gpus: dict[object, Gpu] = {}
         super().__init__(file, tensors, scalars, autocast, baseline or self._plain_outputs, workloads)
-        if check or self.signature.derived:  # these may read any scalar
+        if check or self.signature.derived or any(callable(s.dtype) for s in self._results.values()):
+            # These functions may read any scalar.
             self._discrete_indices = list(range(len(self.scalars)))
         self._statistics_binding = BindingWithStatistics(self) if self.statistics else None
 
@@ -152,8 +153,8 @@ class Custom(Structured):
         return resolved
 
     def _resolved(self, given: Given, scalars: Scalars, device: torch.device) -> Resolved:
-        sizes = self.signature.sizes(given, dict(zip(self.scalars, scalars, strict=True)))
-        return Resolved(given, sizes, self.signature.own_dtype(given), device)
+        named = dict(zip(self.scalars, scalars, strict=True))
+        return Resolved(given, self.signature.sizes(given, named), self.signature.own_dtype(given), device, named)
 
     def _targets(self, tensors: Tensors, resolved: Resolved) -> dict[str, Target]:
         named, targets = dict(zip(self.tensors, tensors, strict=True)), {}

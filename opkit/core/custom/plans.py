@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from opkit.backends.torch_private import any_autocast, without_autocast
 from opkit.core.custom.call import Call, adopted, collected
 from opkit.core.custom.gpu import Gpu
 from opkit.core.custom.signature import Resolved, Sizes, Target
@@ -60,7 +61,11 @@ def _kernel_plan(
         for name, shape in expanded:
             values[name] = values[name].expand(shape)
         call = Call(values, targets, specs)
-        function(gpu, call)
+        if any_autocast():  # it would change the dtype of a torch product between two launches
+            with without_autocast():
+                function(gpu, call)
+        else:
+            function(gpu, call)
         return collected(call, results, reads, where)
 
     return run

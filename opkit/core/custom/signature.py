@@ -53,6 +53,7 @@ class Resolved(NamedTuple):
     sizes: Sizes
     dtype: torch.dtype  # the op's own
     device: torch.device
+    scalars: Mapping[str, Any]
 
 
 class Signature:
@@ -78,7 +79,7 @@ class Signature:
                 yield f"describe the axis {axis} with integers(), one_of() or a function"
         for name, spec in {**self.inputs, **self.results}.items():
             is_result = name in self.results
-            if not is_dtype_declaration(spec.dtype):
+            if not is_dtype_declaration(spec.dtype) and not (is_result and callable(spec.dtype)):
                 yield f'the dtype of {name} must be "any", "real" or torch dtypes, not {spec.dtype!r}'
             needed = spec.named_axes if is_result or spec.broadcasts else []
             for axis in {*needed, *([spec.values.axis] if isinstance(spec.values, Indices) else [])} - known:
@@ -168,6 +169,8 @@ class Signature:
 
     def result(self, name: str, resolved: Resolved) -> tuple[tuple[int, ...], torch.dtype]:
         spec = self.results[name]
+        if callable(spec.dtype):
+            return resolved.sizes.shape_of(spec), spec.dtype(SimpleNamespace(**resolved.scalars, dtype=resolved.dtype))
         first, *others = allowed_dtypes(spec.dtype, resolved.dtype)
         return resolved.sizes.shape_of(spec), resolved.given[spec.like][1] if others and spec.like else first
 

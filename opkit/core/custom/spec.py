@@ -1,7 +1,8 @@
 """The description of one tensor of a custom op, as plain data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -10,7 +11,7 @@ from opkit.core.domains import Integers, Reals
 
 LEADING = "..."
 
-DTypes = Literal["any", "real"] | torch.dtype | tuple[torch.dtype, ...] | None
+DTypes = Literal["any", "real"] | torch.dtype | tuple[torch.dtype, ...] | Callable[[Any], torch.dtype] | None
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Shaped:
 
 def allowed_dtypes(declared: DTypes, own: torch.dtype) -> tuple[torch.dtype, ...]:
     """What a declared dtype stands for in a call whose own dtype is `own`."""
-    if declared is None:
+    if declared is None or callable(declared):  # a function needs the scalars too: see Signature.result
         return (own,)
     if isinstance(declared, str):
         return FLOATS if declared == "any" else (compute_dtype(own),)
@@ -72,7 +73,8 @@ def shaped(
         layout: names, and digits for fixed sizes. A first "..." stands for the leading axes that the op's tensors
             share, along which it works independently.
         dtype: by default the op's own, which all such tensors share. "any" is any float, and "real" is float32, or
-            float64 where the op's is. Or torch dtypes, one or a tuple.
+            float64 where the op's is. Or torch dtypes, one or a tuple. A statistic may have a function that picks
+            a float dtype; it gets the op's `dtype` and the scalars, by name.
         values: what tests draw: reals(), integers() or indices().
         optional: the input may be None.
         broadcasts: the input may have the size 1 on any axis, and may lack its first axes.

@@ -7,6 +7,13 @@ namespace opkit {
 
 template <class T> constexpr int pack_size = 16 / sizeof(T);
 
+// Starts to bring the line at `address` into L2.
+OPKIT_INLINE void prefetch(const void* address) {
+#ifndef OPKIT_EMULATOR
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // Values stay as stored until they are read: 16-bit ones take half the registers, and nothing waits for a load early.
 template <class T, int N = pack_size<T>> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
   static constexpr bool paired = sizeof(T) == 2 && N % 2 == 0;

@@ -83,28 +83,29 @@ template <class T> OPKIT_INLINE void start_weighted(float (&c)[4][4], const unsi
   }
 }
 
-#ifdef OPKIT_EMULATOR
-#define OPKIT_ON_GPU(...)
+// Where products do not run in the background, these have nothing to order.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define OPKIT_ON_HOPPER(...) asm volatile(__VA_ARGS__)
 #else
-#define OPKIT_ON_GPU(...) asm volatile(__VA_ARGS__)
+#define OPKIT_ON_HOPPER(...)
 #endif
 
 // Keeps the compiler from moving a use of `c` across a neighbouring fence or wait.
-OPKIT_INLINE void pin(float (&c)[4][4]) { OPKIT_ON_GPU("" : OPKIT_SIXTEEN("+f", c)); }
-OPKIT_INLINE void pin(unsigned (&a)[2][4]) { OPKIT_ON_GPU("" : OPKIT_FOUR("+r", a[0]), OPKIT_FOUR("+r", a[1])); }
+OPKIT_INLINE void pin(float (&c)[4][4]) { OPKIT_ON_HOPPER("" : OPKIT_SIXTEEN("+f", c)); }
+OPKIT_INLINE void pin(unsigned (&a)[2][4]) { OPKIT_ON_HOPPER("" : OPKIT_FOUR("+r", a[0]), OPKIT_FOUR("+r", a[1])); }
 
 // Goes between writing registers and starting a product that uses them.
-OPKIT_INLINE void fence_registers() { OPKIT_ON_GPU("wgmma.fence.sync.aligned;" :: : "memory"); }
+OPKIT_INLINE void fence_registers() { OPKIT_ON_HOPPER("wgmma.fence.sync.aligned;" :: : "memory"); }
 
 // Goes between writing shared memory and the barrier before a product that reads it.
-OPKIT_INLINE void fence_shared() { OPKIT_ON_GPU("fence.proxy.async.shared::cta;" :: : "memory"); }
+OPKIT_INLINE void fence_shared() { OPKIT_ON_HOPPER("fence.proxy.async.shared::cta;" :: : "memory"); }
 
 // Makes one group of the products started since the last call.
-OPKIT_INLINE void commit_products() { OPKIT_ON_GPU("wgmma.commit_group.sync.aligned;" :: : "memory"); }
+OPKIT_INLINE void commit_products() { OPKIT_ON_HOPPER("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
 // Waits for all but the `Newest` groups.
 template <int Newest = 0> OPKIT_INLINE void wait_for_products() {
-  OPKIT_ON_GPU("wgmma.wait_group.sync.aligned %0;" ::"n"(Newest) : "memory");
+  OPKIT_ON_HOPPER("wgmma.wait_group.sync.aligned %0;" ::"n"(Newest) : "memory");
 }
 
 // Adds four floats at an address that is a multiple of 16, each atomically, in one instruction (compute_90).
@@ -117,7 +118,7 @@ OPKIT_INLINE void atomic_add_four(float* address, const float (&values)[4]) {
 #endif
 }
 
-#undef OPKIT_ON_GPU
+#undef OPKIT_ON_HOPPER
 #undef OPKIT_WGMMA_FOR
 #undef OPKIT_SIXTEEN
 #undef OPKIT_FOUR

@@ -7,11 +7,7 @@
 
 namespace opkit::rowwise {
 
-OPKIT_INLINE void prefetch(const void* address) {
-#ifndef OPKIT_EMULATOR
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
+using opkit::prefetch;
 
 template <class Pass, bool Held> struct Along {
   static constexpr bool splits = !Held;

@@ -1,0 +1,119 @@
+"""What the fused and the staged launches share: the operands, the triangle products and the parameters' gradients."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkit.core.axes import ceil_div
+from opkit.core.custom import Call, Gpu, any_view, int32, view
+from opkit.ops.triangle_multiplicative_update.precision import PRECISIONS, is_narrow, operand_dtype, plane_dtype
+
+TILE_TOKENS = 64
+THREADS, WARPS = 256, 8
+
+_RANKS = {"norm_in": 1, "p_in": 2, "g_in": 2, "norm_out": 1, "p_out": 2, "g_out": 2}
+PARAMETERS = {
+    f"{name}_{part}": any_view(rank if part == "weight" else 1)
+    for name, rank in _RANKS.items()
+    for part in ("weight", "bias")
+}
+_GRADIENTS = {f"grad_{name}": kind for name, kind in PARAMETERS.items()}
+_SUMS = dict.fromkeys(("in_sums", "gate_sums", "out_sums"), view(2, "real"))
+KERNELS = {"triangle_unfold": {**PARAMETERS, **_GRADIENTS, **_SUMS, "width": int32, "hidden": int32}}
+
+
+class Problem:
+    """One call. A subclass names its `variant`."""
+
+    variant: str
+
+    def __init__(self, gpu: Gpu, t: Call) -> None:
+        self.gpu, self.t, sizes = gpu, t, t.sizes
+        self.width, self.hidden, self.tokens, self.side = sizes.C, sizes.D, sizes.N, sizes.P
+        self.all_tokens = sizes.batch * sizes.P**2
+        self.narrow, self.operand = is_narrow(t.precision, gpu.dtype), operand_dtype(t.precision, gpu.dtype)
+        self.x, self.mask = self.rows("x"), t.folded("mask")
+        self.parameters = [getattr(t, name) for name in PARAMETERS]
+
+    def launch(self, name: str, grid: int, *arguments: Any, threads: int = THREADS, shared: int = 0) -> None:
+        self.gpu.launch(f"triangle_{name}", grid, threads, *arguments, shared=shared, variant=self.variant)
+
+    def fold(self, kernel: str, *arguments: Any) -> None:
+        self.launch(kernel, ceil_div(4 * self.hidden + 2 * self.width, WARPS), *self.parameters, *arguments)
+
+    def _can_pack(self, rows: Tensor) -> bool:
+        aligned = not any(place % 16 for place in (rows.data_ptr(), *(s * rows.itemsize for s in rows.stride()[:3])))
+        return rows.stride(3) == 1 and (aligned or self.width % 8 != 0)
+
+    def rows(self, name: str) -> Tensor:
+        """A tensor [batch, N, N, C] to read. It is copied only if a token's channels cannot be read in packs."""
+        rows: Tensor = self.t.folded(name)
+        return rows if self._can_pack(rows) else self.gpu.scratch(rows.shape, rows.dtype).copy_(rows)
+
+    def grad_x(self) -> Tensor | None:
+        if (rows := self.t.folded("grad_x")) is not None and not self._can_pack(rows):
+            rows = self.gpu.scratch(rows.shape, rows.dtype)
+            self.t.grad_x = rows.view(self.t.x.shape)
+        return rows  # type: ignore[no-any-return]
+
+    def planes(self, name: str) -> Tensor:
+        """a, b or t, as one batch of matrices."""
+        planes: Tensor = getattr(self.t, name).view(-1, self.side, self.side)
+        return planes
+
+    def new_planes(self) -> Tensor:
+        dtype = plane_dtype(self.t.precision, self.gpu.dtype)
+        return self.gpu.scratch((self.t.sizes.batch * self.hidden, self.side, self.side), dtype)
+
+    def multiply(self) -> None:
+        a, b = self.planes("a"), self.planes("b")
+        torch.bmm(*((a.mT, b) if self.t.incoming else (a, b.mT)), out=self.planes("t"))
+
+    def factor_gradient(self, name: str, grad_t: Tensor) -> Tensor:
+        other = self.planes("b" if name == "a" else "a")
+        if self.t.incoming:
+            return torch.bmm(other, grad_t.mT if name == "a" else grad_t)
+        return torch.bmm(grad_t if name == "a" else grad_t.mT, other)
+
+    @property
+    def wants_parameters(self) -> bool:
+        return any(getattr(self.t, name) is not None for name in _GRADIENTS)
+
+    def token_sums(self, gradients: Tensor, normed: Tensor) -> Tensor:
+        """[outputs, tokens] x [tokens, inputs], not rounded to 16 bits. Only CUDA has `out_dtype`."""
+        if gradients.is_cuda and self.narrow:
+            return torch.mm(gradients, normed, out_dtype=self.gpu.real)
+        return torch.mm(gradients.to(self.gpu.real), normed.to(self.gpu.real))
+
+    def unfold(self, in_sums: Tensor, gate_sums: Tensor, out_sums: Tensor) -> None:
+        gradients = [getattr(self.t, name) for name in _GRADIENTS]
+        sums, widths = (in_sums, gate_sums, out_sums), (self.width, self.hidden)
+        self.launch("unfold", sum(widths), *self.parameters, *gradients, *sums, *widths, threads=2 * THREADS)
+
+    @contextmanager
+    def mask_gradient(self) -> Iterator[Tensor | None]:
+        """Zeros for every token, which then become the mask's gradient."""
+        if self.t.grad_mask is None:
+            yield None
+            return
+        padded = self.gpu.scratch((*self.t.sizes.leading, self.side, self.side), self.gpu.real, zero=True)
+        yield padded
+        self.t.grad_mask.copy_(padded[..., : self.tokens, : self.tokens].sum_to_size(self.t.grad_mask.shape))
+
+
+@contextmanager
+def product_precision(precision: int) -> Iterator[None]:
+    """Torch's products have no such argument, so this changes its setting, for all threads, if it must."""
+    wanted, setting = PRECISIONS[precision], torch.backends.cuda.matmul
+    previous = setting.fp32_precision
+    if wanted not in ("ieee", "tf32") or (wanted == "tf32") == (previous == "tf32"):
+        yield
+        return
+    setting.fp32_precision = wanted
+    try:
+        yield
+    finally:
+        setting.fp32_precision = previous
