@@ -1,10 +1,12 @@
 """cuEquivariance's triangle functions."""
 
+from enum import Enum
 from typing import Literal, cast, overload
 
 import torch
 from torch import Tensor
 
+from opkit import triangle_multiplicative_update as _multiplicative_update
 from opkit.compat._arguments import check_broadcasts, check_tensors, misfit
 from opkit.core import Custom
 from opkit.core.discovery import open_folder
@@ -13,6 +15,15 @@ from opkit.errors import InputError, InputTypeError
 _attention_core = cast(Custom, open_folder("attention_core").op)
 _triangle_attention = cast(Custom, open_folder("triangle_attention").op)
 _NAME = "triangle_attention"
+# Three TF32 products stand in for one of fp32, so TF32x3 asks for full accuracy.
+_PRECISIONS: dict[str, Literal["ieee", "tf32", "bfloat16"] | None] = {
+    "none": None,
+    "default": None,
+    "tf32": "tf32",
+    "tf32x3": "ieee",
+    "ieee": "ieee",
+    "bfloat16": "bfloat16",
+}
 
 
 @overload
@@ -100,3 +111,33 @@ def _length_bias(kv_lengths: Tensor, k: Tensor) -> Tensor:
         raise InputError(f"{_NAME}: kv_lengths is on {kv_lengths.device}, but k is on {k.device}")
     check_broadcasts(_NAME, "kv_lengths", kv_lengths, "B N 1 1 1", (*k.shape[:-3], 1, 1, 1))
     return torch.where(torch.arange(k.shape[-2], device=k.device) < kv_lengths, 0.0, -torch.inf)
+
+
+def triangle_multiplicative_update(
+    x: Tensor,
+    direction: Literal["outgoing", "incoming"] = "outgoing",
+    mask: Tensor | None = None,
+    norm_in_weight: Tensor | None = None,
+    norm_in_bias: Tensor | None = None,
+    p_in_weight: Tensor | None = None,
+    p_in_bias: Tensor | None = None,
+    g_in_weight: Tensor | None = None,
+    g_in_bias: Tensor | None = None,
+    norm_out_weight: Tensor | None = None,
+    norm_out_bias: Tensor | None = None,
+    p_out_weight: Tensor | None = None,
+    p_out_bias: Tensor | None = None,
+    g_out_weight: Tensor | None = None,
+    g_out_bias: Tensor | None = None,
+    eps: float = 1e-5,
+    precision: Enum | str | None = None,
+) -> Tensor:
+    """`opkit.triangle_multiplicative_update`. `precision` may also be a `TriMulPrecision`, or the name of one."""
+    name = precision.name if isinstance(precision, Enum) else str(precision)
+    if (key := name.strip().lower()) not in _PRECISIONS:
+        raise InputError(
+            f"triangle_multiplicative_update: precision={precision!r} is not one of {', '.join(_PRECISIONS)}"
+        )
+    inward = norm_in_weight, norm_in_bias, p_in_weight, p_in_bias, g_in_weight, g_in_bias
+    outward = norm_out_weight, norm_out_bias, p_out_weight, p_out_bias, g_out_weight, g_out_bias
+    return _multiplicative_update(x, direction, mask, *inward, *outward, eps, _PRECISIONS[key])
