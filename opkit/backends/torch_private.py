@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad, profiler
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from opkit.errors import OpkitError
 
@@ -61,6 +61,22 @@ def is_exporting() -> bool:
 def raw_stream_getter() -> Any:
     """The function from a device index to torch's current stream there. CPU builds lack it."""
     return private("_C._cuda_getCurrentRawStream")
+
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def has_hooks(module: Module) -> bool:
+    """Whether calling the module runs hooks of its own."""
+    return any(getattr(module, table) for table in _HOOK_TABLES)
+
+
+def detached_copy(module: Module) -> Module:
+    """A shallow copy whose parameters and children can be replaced without touching the module's."""
+    copied = object.__new__(type(module))
+    vars(copied).update(vars(module), _parameters=dict(module._parameters), _modules=dict(module._modules))
+    copied._compiled_call_impl = None  # from `module.compile()`, and bound to the original
+    return copied
 
 
 def _mode_is_on() -> bool:

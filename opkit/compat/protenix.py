@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 import opkit.nn
 from opkit.compat._evoformer import evoformer_attention
+from opkit.nn.norms import PartlyAffineLayerNorm
 
 
-class _OptionalAffine(nn.LayerNorm):
-    """Unlike torch's, it may have a bias and no weight."""
+class _OptionalAffine(PartlyAffineLayerNorm):
+    """With Protenix's constructor."""
 
     def __init__(
         self,
@@ -23,12 +24,6 @@ class _OptionalAffine(nn.LayerNorm):
         super().__init__(normalized_shape, eps, bias=create_offset)  # type: ignore[arg-type]
         if not create_scale:
             self.register_parameter("weight", None)
-
-    def reset_parameters(self) -> None:
-        if self.weight is not None:
-            nn.init.ones_(self.weight)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
 
 
 class FusedLayerNorm(_OptionalAffine, opkit.nn.LayerNorm):

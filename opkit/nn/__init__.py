@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from opkit.nn.norms import LayerNorm, RMSNorm
     from opkit.nn.op_module import OpModule
     from opkit.nn.pair_block import PairBlock
+    from opkit.nn.patching import PatchReport, patch
     from opkit.nn.triangle_attention import (
         TriangleAttention,
         TriangleAttentionEndingNode,
@@ -28,6 +29,7 @@ __all__ = [
     "OpModule",
     "PReLU",
     "PairBlock",
+    "PatchReport",
     "RMSNorm",
     "ReLU",
     "SiLU",
@@ -40,6 +42,7 @@ __all__ = [
     "TriangleMultiplicationIncoming",
     "TriangleMultiplicationOutgoing",
     "TriangleMultiplicativeUpdate",
+    "patch",
 ]
 
 _FILES = {
@@ -48,6 +51,7 @@ _FILES = {
     "norms": ("LayerNorm", "RMSNorm"),
     "op_module": ("OpModule",),
     "pair_block": ("PairBlock",),
+    "patching": ("PatchReport", "patch"),
     "triangle_attention": ("TriangleAttention", "TriangleAttentionEndingNode", "TriangleAttentionStartingNode"),
     "triangle_multiplication": (
         "TriangleMultiplicationIncoming",

@@ -12,6 +12,16 @@ class LayerNorm(nn.LayerNorm):
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
+class PartlyAffineLayerNorm(nn.LayerNorm):
+    """A base for norms that, unlike torch's, may have a bias and no weight."""
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
 class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm`, but the output keeps the input's dtype, with fp32 parameters and under autocast."""
 

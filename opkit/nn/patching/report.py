@@ -1,0 +1,27 @@
+"""What `patch` did to a model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, repr=False)
+class PatchReport:
+    """Both dicts go by the names of `model.named_modules()`, in which the model itself is ""."""
+
+    swapped: dict[str, str] = field(default_factory=dict)
+    """The name of the class that each swapped module had."""
+    left: dict[str, str] = field(default_factory=dict)
+    """Why each other norm or triangle module was left as it is."""
+
+    def __repr__(self) -> str:
+        lines = [f"opkit swapped {len(self.swapped)} and left {len(self.left)} of the norm and triangle modules"]
+        return "\n".join([*lines, *_grouped("swapped", self.swapped), *_grouped("left", self.left)])
+
+
+def _grouped(verb: str, details: dict[str, str]) -> Iterable[str]:
+    """One line for each detail, since a model repeats its blocks dozens of times."""
+    groups: dict[str, list[str]] = {}
+    for name, detail in details.items():
+        groups.setdefault(detail, []).append(name or "the model itself")
+    for detail, (first, *others) in groups.items():
+        yield f"  {verb} {first}{f' and {len(others)} more' if others else ''}: {detail}"
