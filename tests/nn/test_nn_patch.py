@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import opkit
+from opkit.backends.device import launch_counts
 from opkit.errors import InputError, InputTypeError, OpkitError
 from opkit.nn import patch
 from tests.nn.patch_hosts import OPENFOLD, PROTENIX, FusedLayerNorm, LayerNorm, PairBlock
@@ -56,13 +57,14 @@ def test_outputs_and_gradients_stay(host, inputs):
     torch.testing.assert_close(results(model, *inputs), before, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.gpu
-@each_host
-def test_outputs_and_gradients_stay_on_the_gpu(host, inputs):
-    model, inputs = PairBlock(host).cuda(), [tensor.cuda() for tensor in inputs]
+def test_the_kernels_keep_outputs_and_gradients(inputs, kernel_device):
+    model, inputs = PairBlock(OPENFOLD).to(kernel_device), [tensor.to(kernel_device) for tensor in inputs]
     before = results(model, *inputs)
-    assert not patch(model).left
+    patch(model)
+    earlier = launch_counts.copy()
     torch.testing.assert_close(results(model, *inputs), before, atol=1e-3, rtol=1e-3)
+    launched = " ".join(map(str, launch_counts - earlier))
+    assert all(word in launched for word in ("attention", "multipl", "layer_norm")), launched
 
 
 @each_host
