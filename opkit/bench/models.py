@@ -12,6 +12,8 @@ from opkit.core.domains import reals
 from opkit.core.workload import Sample, Workload
 
 KERNELBENCH_SHAPE, KERNELBENCH_HEADS, KERNELBENCH_TOLERANCE = (128, 512, 768), 8, 1e-4
+PAIR_SIZES = 128, 128, 32, 4  # c_z, the multiplications' hidden width, a head's width, and the heads
+KEPT_PAIRS = 0.9
 
 
 def gpt_block(shape: tuple[int, int, int] = KERNELBENCH_SHAPE, heads: int = KERNELBENCH_HEADS) -> list[Workload]:
@@ -43,5 +45,35 @@ def _gpt_block_and_neighbour() -> list[Workload]:
     return [*gpt_block(), replace(awkward_bf16, peers=("eager",))]
 
 
+def pair_block(tokens: int, sizes: tuple[int, int, int, int] = PAIR_SIZES, **fields: Any) -> Workload:
+    """A bf16 pair and fp32 parameters under autocast."""
+    from opkit.bench.plain_pair import PlainPairBlock
+    from opkit.nn import PairBlock
+
+    def mask(device: torch.device) -> torch.Tensor:
+        return (torch.rand(1, tokens, tokens, device=device) < KEPT_PAIRS).bfloat16()
+
+    return Workload(
+        f"N={tokens} C={sizes[0]} H={sizes[3]} D={sizes[2]} bf16 autocast",
+        (Sample((1, tokens, tokens, sizes[0]), torch.bfloat16), mask),
+        function=partial(PairBlock, *sizes),
+        baseline=partial(PlainPairBlock, *sizes),
+        module_dtype=torch.float32,
+        autocast=torch.bfloat16,
+        peers_in_target=("cuequivariance",),
+        floor=False,
+        **fields,
+    )
+
+
+def _pair_blocks() -> list[Workload]:
+    peers = "eager", "cuequivariance"
+    return [
+        pair_block(384, target=(1.0, 1.4), peers=peers),
+        pair_block(768, target=(1.0, 1.4), peers=peers),
+        pair_block(500, peers=peers),
+    ]
+
+
 # `opkit bench` takes these names beside those of ops.
-MODELS: dict[str, Callable[[], list[Workload]]] = {"gpt_block": _gpt_block_and_neighbour}
+MODELS: dict[str, Callable[[], list[Workload]]] = {"gpt_block": _gpt_block_and_neighbour, "pair_block": _pair_blocks}

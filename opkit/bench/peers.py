@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from opkit.bench import attention, liger
+from opkit.bench import attention, liger, multiplication
 from opkit.bench.calls import Call, Step
 from opkit.errors import FolderError
 
@@ -53,6 +53,10 @@ def _compiled(eager: Call) -> Call:
     return replace(eager, function=torch.compile(eager.function, dynamic=False, options=options))
 
 
+def _cuequivariance(adapt: Callable[[Call], Call]) -> Peer:
+    return Peer("cuequivariance", adapt, "cuequivariance-torch", module="cuequivariance_torch", warming="alone")
+
+
 EAGER = Peer("eager", lambda eager: eager)
 COMPILE = Peer("compile", _compiled)
 
@@ -60,19 +64,15 @@ COMPILE = Peer("compile", _compiled)
 PEERS_BY_OP: dict[str, tuple[Peer, ...]] = {
     "attention_core": (Peer("sdpa", attention.core_sdpa), Peer("sdpa-efficient", attention.core_sdpa_efficient)),
     "layer_norm": (Peer("liger", liger.layer_norm, "liger-kernel"),),
+    "pair_block": (_cuequivariance(multiplication.pair_block_cuequivariance),),
     "rms_norm": (Peer("liger", liger.rms_norm, "liger-kernel"),),
     "softmax": (Peer("liger", liger.softmax, "liger-kernel"),),
     "triangle_attention": (
         Peer("sdpa", attention.triangle_sdpa),
         Peer("trifast", attention.triangle_trifast, "trifast", module="trifast", warming="shared"),
-        Peer(
-            "cuequivariance",
-            attention.triangle_cuequivariance,
-            "cuequivariance-torch",
-            module="cuequivariance_torch",
-            warming="alone",
-        ),
+        _cuequivariance(attention.triangle_cuequivariance),
     ),
+    "triangle_multiplicative_update": (_cuequivariance(multiplication.update_cuequivariance),),
 }
 
 
