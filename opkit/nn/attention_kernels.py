@@ -63,7 +63,7 @@ def _cuequivariance(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor 
     qkv = [_padded(one_batch_axis(part, leading, 4), -width % _PACK) for part in (q, k, v)]
     bias = one_batch_axis(bias, leading, 4).to(torch.promote_types(q.dtype, torch.float32)).contiguous()
     out = call_cuequivariance("triangle_attention", *qkv, bias, mask=mask, scale=width**-0.5)
-    return out[..., :width].reshape(q.shape)
+    return out[..., :width].reshape(q.shape).to(q.dtype)
 
 
 def _deepspeed(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None, inf: float) -> Tensor:

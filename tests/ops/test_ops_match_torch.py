@@ -60,6 +60,7 @@ CASES = [
     Case("minimum", torch.minimum, 2, zero_has_sign=False),
     Case("prelu", F.prelu, 2),
     Case("swiglu", lambda gate, up: F.silu(gate) * up, 2),
+    Case("sigmoid_gate", lambda gate, x: torch.sigmoid(gate) * x, 2),
     Case("bce_with_logits", partial(F.binary_cross_entropy_with_logits, reduction="none"), 2),
     Case("huber_error", partial(F.huber_loss, reduction="none"), 2, ({}, {"delta": 0.5})),
 ]

@@ -1,0 +1,62 @@
+"""The pair block, its benchmark and its example."""
+
+import pytest
+import torch
+
+import opkit
+from examples import pairformer
+from opkit.bench import jobs, models, plain_pair, verify
+from opkit.bench.calls import Call, Step, make_calls
+from opkit.bench.peers import peers_of
+from tests.attention.plain import assert_near
+from tests.nn.pairs import draw_pair, mock_libraries, results
+
+SIZES = 32, 64, 8, 2
+
+
+def test_the_block_its_baseline_and_its_peer_do_the_same_work(monkeypatch):
+    monkeypatch.setattr(plain_pair, "_FP64_ROWS", 2)
+    calls, (z, mask) = mock_libraries(monkeypatch), draw_pair((2,), 5, 32)
+    ours, eager = opkit.nn.PairBlock(*SIZES), Call(plain_pair.PlainPairBlock(*SIZES), (z, mask), {})
+    ours.load_state_dict(eager.function.state_dict())
+    (peer,) = peers_of("pair_block", ["cuequivariance"])
+    expected = results(eager.widened().function, z.double(), mask)
+    for block, options in [
+        (ours, {}),
+        (ours, {"chunk_size": 2}),
+        (eager.function, {}),
+        (peer.adapt(eager).function, {}),
+    ]:
+        assert_near(results(block, z, mask, **options), expected, 1e-4)
+    assert calls == ["cuequivariance multiplication"] * 2 + ["cuequivariance attention"] * 2
+
+
+def test_the_benchmarks_row_passes_its_checks(monkeypatch):
+    monkeypatch.setattr(verify, "launching", lambda run: run())  # the formulas stand in for the kernels
+    ours, eager = make_calls(models.pair_block(6, SIZES), torch.device("cpu"))
+    step = Step(ours, torch.device("cpu"), backward=True)
+    verify.verify(step, eager)
+    ours.function.tri_att_end.starting = True
+    with pytest.raises(verify.WrongResultError):
+        verify.verify(step, eager)
+    assert [job.label.split()[0] for job in jobs.jobs_of("pair_block")] == ["N=384", "N=768", "N=500"]
+
+
+def test_the_multiplications_peer_gets_each_argument_by_name(monkeypatch):
+    mock_libraries(monkeypatch)
+    x, mask = draw_pair((1,), 3, 4)
+    shapes = (4,), (4,), (12, 4), None, (12, 4), None, (6,), (6,), (4, 6), None, (4, 4), None
+    arguments = x, "incoming", mask, *(shape and torch.randn(shape) for shape in shapes)
+    eager = Call(opkit.triangle_multiplicative_update, arguments, {})
+    (peer,) = peers_of("triangle_multiplicative_update", ["cuequivariance"])
+    torch.testing.assert_close(peer.adapt(eager).outputs(x.device), eager.outputs(x.device))
+
+
+def test_the_example_compares_the_switches(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    pairformer.main(["--tokens", "10", "--blocks", "1", "--steps", "2"])
+    rows = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines()[2:]}
+    assert [rows[name][2] for name in ("cuequivariance", "deepspeed")] == ["skipped:"] * 2
+    for name in ("opkit", "triattention"):
+        *_, first, _, last, loss_gap, gradient_gap = rows[name]
+        assert float(last) < float(first) and float(loss_gap) < 1e-3 and float(gradient_gap) < 1e-4
