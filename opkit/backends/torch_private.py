@@ -79,21 +79,21 @@ def detached_copy(module: Module) -> Module:
     return copied
 
 
-def _mode_is_on() -> bool:
+def _mode_is_on(profiler_counts: bool = True) -> bool:
     return bool(
         transforms_active()
         or _dispatch_modes()
         or _function_modes()
         or _tracing()
         or forward_ad._current_level >= 0
-        or profiler._is_profiler_enabled
+        or (profiler._is_profiler_enabled and profiler_counts)
     )
 
 
-def nobody_watches(tensors: Iterable[Tensor | None]) -> bool:
+def nobody_watches(tensors: Iterable[Tensor | None], *, profiler_counts: bool = True) -> bool:
     """Whether a call may skip the dispatcher: no mode or transform is on, and each tensor is plain memory."""
     # The type alone would let through sparse, negated, zero and wrapped tensors.
-    return not _mode_is_on() and all(
+    return not _mode_is_on(profiler_counts) and all(
         t is None or (type(t) in (Tensor, Parameter) and not _key_bits(_keys_of(t)) & _UNUSUAL_BITS) for t in tensors
     )
 

@@ -44,7 +44,7 @@ def _opkit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None, i
 
 
 def _torch(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None, inf: float) -> Tensor:
-    logits = (q * q.shape[-1] ** -0.5) @ k.mT
+    logits: Tensor = (q * q.shape[-1] ** -0.5) @ k.mT
     if mask is not None:
         logits = logits + _additive(mask, inf, q)
     return (logits + bias).softmax(-1).to(v.dtype) @ v

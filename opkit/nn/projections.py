@@ -20,7 +20,7 @@ class Projection(NamedTuple):
 
 def side_by_side(dtype: torch.dtype, *linears: nn.Linear) -> list[Projection]:
     """Linears of one width as one product, or as one each if only some have a bias."""
-    biases = [linear.bias for linear in linears if linear.bias is not None]
+    biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
     if 0 < len(biases) < len(linears):
         # Zeros in place of the missing biases would each cost a pass for their gradient.
         return [Projection(linear.weight.to(dtype), cast(linear.bias, dtype)) for linear in linears]
@@ -32,8 +32,10 @@ def project(x: Tensor, *projections: Projection) -> tuple[Tensor, ...]:
     """Every part of every projection of x, in order. All tensors have one dtype."""
     parameters = [tensor for weight, bias, _ in projections for tensor in (weight, bias)]
     counts = [projection.parts for projection in projections]
-    # Compilers and transforms get the formula, which they can differentiate in every mode.
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not nobody_watches((x, *parameters)):
+    # Compilers and transforms get the formula, which they can differentiate in every mode. A profiler must see what
+    # runs without it.
+    eager = not torch.compiler.is_compiling() and nobody_watches((x, *parameters), profiler_counts=False)
+    if not eager or not torch.is_grad_enabled():
         return _products(x, counts, *parameters)
     parts: tuple[Tensor, ...] = _Project.apply(x, counts, *parameters)  # type: ignore[no-untyped-call]
     return parts
@@ -59,7 +61,7 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         remaining = (grad.reshape(-1, grad.shape[-1]) for grad in grads)
-        rows = None if x is None else x.reshape(-1, x.shape[-1])
+        rows: Any = None if x is None else x.reshape(-1, x.shape[-1])
         grad_x: Tensor | None = None
         grad_parameters: list[Tensor | None] = []
         with without_autocast():

@@ -116,7 +116,7 @@ def test_neither_node_copies_or_adds_a_whole_pair(name, kernel_device):
     upstream = torch.randn_like(x)
     # The profiler also sees inside an op. The projections must not notice it, or they would take the plain formula.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("opkit.nn.projections.nobody_watches", lambda tensors: True)
+        patch.setattr("opkit.nn.projections.nobody_watches", lambda tensors, **options: True)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
             out = module(x, mask)
             out.backward(upstream)

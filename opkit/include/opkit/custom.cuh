@@ -47,6 +47,22 @@ template <class T, int Rank> struct View {
 // The order is that of opkit/core/custom/parameters.py.
 enum class DType : int64 { f16, bf16, f32, f64, i32, i64, boolean };
 
+// An element as it is stored. Nothing waits for its load until `value` is called, so several loads can overlap.
+struct Fetched {
+  unsigned long long bits;
+  DType dtype;
+
+  template <class Value = config::Real> OPKIT_INLINE Value value() const {
+    if (dtype == DType::f32) return Value(__uint_as_float(unsigned(bits)));
+    if (dtype == DType::bf16) return Value(widen(bfloat16{static_cast<unsigned short>(bits)}));
+    if (dtype == DType::f16) return Value(widen(half{static_cast<unsigned short>(bits)}));
+    if (dtype == DType::f64) return Value(__longlong_as_double(bits));
+    return dtype == DType::i64 ? Value(int64(bits)) : Value(int(bits));
+  }
+
+  OPKIT_INLINE static Fetched of(float value) { return {__float_as_uint(value), DType::f32}; }
+};
+
 // `any_view(Rank)`: the dtype is known only at run time. Every thread takes the same branch on it.
 template <int Rank> struct AnyView {
   void* data;
@@ -65,6 +81,14 @@ template <int Rank> struct AnyView {
     if (dtype == DType::i32) return Value(static_cast<const int*>(data)[at]);
     if (dtype == DType::i64) return Value(static_cast<const int64*>(data)[at]);
     return Value(static_cast<const bool*>(data)[at]);
+  }
+
+  template <class... Index> OPKIT_INLINE Fetched fetch(Index... index) const {
+    const int64 at = detail::offset<Rank>(strides, index...);
+    if (dtype <= DType::bf16) return {static_cast<const unsigned short*>(data)[at], dtype};
+    if (dtype == DType::f32 || dtype == DType::i32) return {static_cast<const unsigned*>(data)[at], dtype};
+    if (dtype == DType::boolean) return {static_cast<const unsigned char*>(data)[at], dtype};
+    return {static_cast<const unsigned long long*>(data)[at], dtype};
   }
 
   template <class Value, class... Index> OPKIT_INLINE void store(Value value, Index... index) const {

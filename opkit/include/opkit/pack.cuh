@@ -23,6 +23,25 @@ template <class T, int N = pack_size<T>> struct alignas(N * sizeof(T) < 16 ? N *
   OPKIT_INLINE static Pack load(const T* address) { return *reinterpret_cast<const Pack*>(address); }
   OPKIT_INLINE void store(T* address) const { *reinterpret_cast<Pack*>(address) = *this; }
 
+  // The same for global memory. Where an address takes much arithmetic, the compiler can split `store` into words.
+  OPKIT_INLINE void store_global(T* address) const {
+#ifndef OPKIT_EMULATOR
+    const unsigned* const raw = reinterpret_cast<const unsigned*>(words);
+    if constexpr (sizeof(Pack) == 8) {
+      asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(raw[0]), "r"(raw[1]) : "memory");
+      return;
+    } else if constexpr (sizeof(Pack) % 16 == 0) {
+#pragma unroll
+      for (int i = 0; i < sizeof(Pack) / 4; i += 4)
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(reinterpret_cast<unsigned*>(address) + i),
+                     "r"(raw[i]), "r"(raw[i + 1]), "r"(raw[i + 2]), "r"(raw[i + 3])
+                     : "memory");
+      return;
+    }
+#endif
+    store(address);
+  }
+
   // For what is read once: it stays out of L1, which then keeps the weights.
   OPKIT_INLINE static Pack load_once(const T* address) {
 #ifndef OPKIT_EMULATOR

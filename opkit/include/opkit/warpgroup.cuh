@@ -22,25 +22,43 @@ OPKIT_INLINE constexpr unsigned wide_swizzled(unsigned row, unsigned column) {
   return row * 64 + (column ^ row % 8 * 8);
 }
 
+// A tile as the tensor cores name it. It starts at a multiple of 1024 bytes.
+template <class T> struct WideTile {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  unsigned start;  // the descriptor's low word: units of 16 bytes, under a stride of 1024 bytes
+
+  OPKIT_INLINE static WideTile at(const T* data) {
+    return {unsigned(__cvta_generic_to_shared(data)) % (1 << 18) / 16 + (64u << 16)};
+  }
+  OPKIT_INLINE WideTile operator+(int tiles) const { return {start + tiles * (wide_tile_size / 8)}; }
+#else
+  const T* data;
+
+  OPKIT_INLINE static WideTile at(const T* data) { return {data}; }
+  OPKIT_INLINE WideTile operator+(int tiles) const { return {data + tiles * wide_tile_size}; }
+#endif
+};
+
 // Starts c = (adds ? c : 0) + a x b, where a is mma.cuh's `a` and b is the depths 16 step to 16 step + 15 of a tile.
-// The tile's rows are the columns of c, or with RowsAreDepths the depths. It starts at a multiple of 1024 bytes.
+// The tile's rows are the columns of c, or with RowsAreDepths the depths.
 template <bool RowsAreDepths, class T>
-OPKIT_INLINE void start_wide_product(float (&c)[8][4], const unsigned (&a)[4], const T* tile, int step, bool adds) {
+OPKIT_INLINE void start_wide_product(float (&c)[8][4], const unsigned (&a)[4], WideTile<T> tile, int step, bool adds) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // The 128-byte swizzle, with groups of 8 rows 1024 bytes apart.
-  const unsigned start = unsigned(__cvta_generic_to_shared(tile)) / 16 + step * (RowsAreDepths ? 128 : 2);
   unsigned long long b;
-  asm("mov.b64 %0, {%1, %2};" : "=l"(b) : "r"(start % (1 << 14) + (64u << 16)), "n"(1u << 30 | 64));
+  asm("mov.b64 %0, {%1, %2};" : "=l"(b) : "r"(tile.start + step * (RowsAreDepths ? 128 : 2)), "n"(1u << 30 | 64));
 #define OPKIT_FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
-#define OPKIT_WGMMA(types)                                                                                         \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." types          \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, " \
+#define OPKIT_WGMMA(types)                                                                                          \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." types           \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, "  \
                "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, p, 1, 1, %38; }" \
-               : OPKIT_FOUR(0), OPKIT_FOUR(1), OPKIT_FOUR(2), OPKIT_FOUR(3), OPKIT_FOUR(4), OPKIT_FOUR(5),         \
-                 OPKIT_FOUR(6), OPKIT_FOUR(7)                                                                      \
+               : OPKIT_FOUR(0), OPKIT_FOUR(1), OPKIT_FOUR(2), OPKIT_FOUR(3), OPKIT_FOUR(4), OPKIT_FOUR(5),          \
+                 OPKIT_FOUR(6), OPKIT_FOUR(7)                                                                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(adds)), "n"(int(RowsAreDepths)))
-  if constexpr (same_type<T, half>) OPKIT_WGMMA("f16.f16");
-  else OPKIT_WGMMA("bf16.bf16");
+  if constexpr (same_type<T, half>)
+    OPKIT_WGMMA("f16.f16");
+  else
+    OPKIT_WGMMA("bf16.bf16");
 #undef OPKIT_WGMMA
 #undef OPKIT_FOUR
 #else
@@ -48,9 +66,9 @@ OPKIT_INLINE void start_wide_product(float (&c)[8][4], const unsigned (&a)[4], c
 #pragma unroll
   for (int n = 0; n < 8; n += 2) {
     unsigned b[4];
-    load_matrices<RowsAreDepths>(b, tile + (RowsAreDepths ? wide_swizzled(16 * step + lane % 16, 8 * (n + lane / 16))
-                                                          : wide_swizzled(8 * (n + lane / 16) + lane % 8,
-                                                                          16 * step + lane / 8 % 2 * 8)));
+    load_matrices<RowsAreDepths>(
+        b, tile.data + (RowsAreDepths ? wide_swizzled(16 * step + lane % 16, 8 * (n + lane / 16))
+                                      : wide_swizzled(8 * (n + lane / 16) + lane % 8, 16 * step + lane / 8 % 2 * 8)));
 #pragma unroll
     for (int i = 0; i < 8; ++i) c[n + i / 4][i % 4] = adds ? c[n + i / 4][i % 4] : 0;
     mma_16<T>(c[n], a, {b[0], b[1]});

@@ -18,7 +18,9 @@ OPKIT_INLINE constexpr unsigned shuffled(unsigned channel) {
 }
 
 OPKIT_INLINE int lane_channel() { return threadIdx.x % 4 * 8; }
-OPKIT_INLINE int lane_token(int half) { return threadIdx.x % group_size / warp_size * 16 + threadIdx.x % warp_size / 4 + 8 * half; }
+OPKIT_INLINE int lane_token(int half) {
+  return threadIdx.x % group_size / warp_size * 16 + threadIdx.x % warp_size / 4 + 8 * half;
+}
 
 template <int Count, class Step> OPKIT_INLINE void unrolled(Step step) {
 #pragma unroll
@@ -45,12 +47,13 @@ template <class T, int Width> struct Packed {
 
   OPKIT_INLINE void load(int half, const T* row, bool exists = true) {
     unrolled<Width / 32>([&](int run) {
-      runs[run][half] = exists ? Pack<T, 8>::load_once(row + 32 * run + lane_channel()) : Pack<T, 8>{};
+      runs[run][half] = Pack<T, 8>{};
+      if (exists) runs[run][half] = Pack<T, 8>::load_once(row + 32 * run + lane_channel());
     });
   }
 
   OPKIT_INLINE void store(int half, T* row) const {
-    unrolled<Width / 32>([&](int run) { runs[run][half].store(row + 32 * run + lane_channel()); });
+    unrolled<Width / 32>([&](int run) { runs[run][half].store_global(row + 32 * run + lane_channel()); });
   }
 };
 
@@ -63,7 +66,7 @@ template <int Width> struct Sums {
 
   // Starts to multiply by a matrix of tiles whose rows are these channels, or with RowsAreDepths those of `a`.
   template <bool RowsAreDepths = false, int Depth>
-  OPKIT_INLINE void start(const Packed<Operand, Depth>& a, const Operand* weights, bool adds = false) {
+  OPKIT_INLINE void start(const Packed<Operand, Depth>& a, WideTile<Operand> weights, bool adds = false) {
     unsigned fragments[Depth / 32][2][4];
     unrolled<Depth / 4>([&](int i) { fragments[i / 8][i / 4 % 2][i % 4] = a.runs[i / 8][i % 2].words[i % 8 / 2]; });
     unrolled<Depth / 32>([&](int run) { pin(fragments[run]); });
@@ -71,8 +74,8 @@ template <int Width> struct Sums {
     unrolled<Width / 64>([&](int n) {
       unrolled<Depth / 16>([&](int step) {
         const int tile = RowsAreDepths ? step / 4 * (Width / 64) + n : n * (Depth / 64) + step / 4;
-        start_wide_product<RowsAreDepths>(tiles[n], fragments[step / 2][step % 2], weights + tile * wide_tile_size,
-                                          step % 4, adds || step > 0);
+        start_wide_product<RowsAreDepths>(tiles[n], fragments[step / 2][step % 2], weights + tile, step % 4,
+                                          adds || step > 0);
       });
     });
     commit_products();
@@ -93,7 +96,8 @@ template <int Width> struct Normed : Packed<Operand, Width> {
       const auto centered = [&](int run, int k) { return raw(run, half, k) - mean; };
       const float variance = mean_of<Width>([&](int run, int k) { return centered(run, k) * centered(run, k); });
       scales[half] = tokens[half].exists ? rsqrtf(variance + eps) : 0;
-      unrolled<Width / 32>([&](int run) { this->fill(run, half, [&](int k) { return centered(run, k) * scales[half]; }); });
+      unrolled<Width / 32>(
+          [&](int run) { this->fill(run, half, [&](int k) { return centered(run, k) * scales[half]; }); });
     });
   }
 
@@ -101,8 +105,9 @@ template <int Width> struct Normed : Packed<Operand, Width> {
   template <class T> OPKIT_INLINE Packed<T, Width> gradient(const Sums<Width>& of_normed) const {
     Packed<T, Width> result;
     unrolled<2>([&](int half) {
-      const NormSlope slope{scales[half], mean_of<Width>([&](int run, int k) { return of_normed(run, half, k); }),
-                            mean_of<Width>([&](int run, int k) { return of_normed(run, half, k) * (*this)(run, half, k); })};
+      const NormSlope slope{
+          scales[half], mean_of<Width>([&](int run, int k) { return of_normed(run, half, k); }),
+          mean_of<Width>([&](int run, int k) { return of_normed(run, half, k) * (*this)(run, half, k); })};
       unrolled<Width / 32>([&](int run) {
         result.fill(run, half, [&](int k) { return slope(of_normed(run, half, k), (*this)(run, half, k)); });
       });
@@ -118,7 +123,8 @@ template <int Width> struct Normed : Packed<Operand, Width> {
   }
 };
 
-// Planes pass through shared memory, where a channel's 64 tokens are one row. A run of 32 channels is two packs a thread.
+// Planes pass through shared memory, where a channel's 64 tokens are one row. A run of 32 channels is two packs a
+// thread.
 struct Staging {
   static constexpr int run_size = 32 * tile_tokens;
   Plane* shared;
@@ -155,7 +161,7 @@ struct PlaneWriter : Staging {
   OPKIT_INLINE void write(const Pack<Plane, 8> (&halves)[2], Plane* tile, int run) const {
     unrolled<2>([&](int half) { store_matrices_transposed(matrix_row(run % 2, half), halves[half].words); });
     sync_group();
-    unrolled<2>([&](int i) { Pack<Plane>::load(own_pack(run % 2, i)).store(own_place(tile, run, i)); });
+    unrolled<2>([&](int i) { Pack<Plane>::load(own_pack(run % 2, i)).store_global(own_place(tile, run, i)); });
   }
 };
 

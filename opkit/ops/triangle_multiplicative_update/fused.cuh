@@ -29,7 +29,9 @@ OPKIT_INLINE void fold(const Parameters& all, Operand* weights, float* biases) {
 }
 
 // `bias` is as `fold` stores it.
-OPKIT_INLINE float gate_of(float g, float bias) { return fast_reciprocal(1 + fast_exp2(fmaf(g, float(-log2_e), bias))); }
+OPKIT_INLINE float gate_of(float g, float bias) {
+  return fast_reciprocal(1 + fast_exp2(fmaf(g, float(-log2_e), bias)));
+}
 
 // The tiles `first` to `end`, and this warpgroup's share of them.
 struct Tiles {
@@ -48,7 +50,8 @@ struct Tiles {
   }
 
   template <class T> OPKIT_INLINE static void prefetch_row(const T* row) {
-    for (int byte = threadIdx.x % 2 * 128; byte < width * sizeof(T); byte += 256) prefetch(reinterpret_cast<const char*>(row) + byte);
+    for (int byte = threadIdx.x % 2 * 128; byte < width * sizeof(T); byte += 256)
+      prefetch(reinterpret_cast<const char*>(row) + byte);
   }
 
   OPKIT_INLINE void prefetch_rows(const View<const Storage, 4>& rows, int index) const {
@@ -63,33 +66,49 @@ struct Tokens {
 
   OPKIT_INLINE Tokens(const Tiles& tiles, int index) {
     const Tile tile(index, tiles.side);
-    unrolled<2>([&](int half) { of[half] = tile.token(lane_token(half), tiles.tokens, tiles.side); });
+    unrolled<2>([&](int half) {
+      of[half] = tile.token(lane_token(half), tiles.tokens, tiles.side);
+      of[half].exists &= index < tiles.end;
+    });
   }
 
-  template <int Width = width> OPKIT_INLINE Packed<Storage, Width> load(const View<const Storage, 4>& rows, int from = 0) const {
-    Packed<Storage, Width> values;
-    unrolled<2>([&](int half) { values.load(half, of[half].in(rows) + from, of[half].exists); });
+  OPKIT_INLINE Packed<Storage, width> load(const View<const Storage, 4>& rows) const {
+    Packed<Storage, width> values;
+    unrolled<2>([&](int half) { values.load(half, of[half].in(rows), of[half].exists); });
     return values;
   }
 
-  template <int Width> OPKIT_INLINE void store(const Packed<Storage, Width>& values, const View<Storage, 4>& rows, int from = 0) const {
+  template <int Width>
+  OPKIT_INLINE void store(const Packed<Storage, Width>& values, const View<Storage, 4>& rows, int from = 0) const {
     unrolled<2>([&](int half) {
       if (of[half].exists) values.store(half, of[half].in(rows) + from);
     });
   }
 };
 
+// A tile's x and mask. Each kernel starts these loads as soon as the tile before has registers to spare.
+struct Input {
+  Tokens tokens;
+  Packed<Storage, width> x;
+  Fetched masks[2];
+
+  OPKIT_INLINE Input(const Tiles& tiles, int index, const View<const Storage, 4>& rows, const AnyView<3>& mask = {})
+      : tokens(tiles, index), x(tokens.load(rows)), masks{tokens.of[0].mask_in(mask), tokens.of[1].mask_in(mask)} {}
+};
+
 // A block's shared memory: weights, then `GroupSize` staged values for each warpgroup, then biases.
 template <int Weights, int Biases, int GroupSize> struct Shared {
-  Operand* weights;
+  WideTile<Operand> weights;
   Plane* staged;
   float* biases;
 
-  OPKIT_INLINE Shared(const Operand* all_weights, const float* all_biases) : weights(dynamic_shared<Operand>()) {
-    Plane* const groups = reinterpret_cast<Plane*>(weights + Weights);
+  OPKIT_INLINE Shared(const Operand* all_weights, const float* all_biases) {
+    Operand* const values = dynamic_shared<Operand>();
+    Plane* const groups = reinterpret_cast<Plane*>(values + Weights);
+    weights = WideTile<Operand>::at(values);
     staged = groups + threadIdx.x / group_size * GroupSize;
     biases = reinterpret_cast<float*>(groups + blockDim.x / group_size * GroupSize);
-    for (int i = 8 * threadIdx.x; i < Weights; i += 8 * blockDim.x) copy_async(weights + i, all_weights + i);
+    for (int i = 8 * threadIdx.x; i < Weights; i += 8 * blockDim.x) copy_async(values + i, all_weights + i);
     for (int i = 4 * threadIdx.x; i < Biases; i += 4 * blockDim.x) copy_async(biases + i, all_biases + i);
     commit_copies();
   }
@@ -103,28 +122,29 @@ template <int Weights, int Biases, int GroupSize> struct Shared {
 // x to a and b.
 OPKIT_INLINE void project_in(View<const Storage, 4> x, AnyView<3> mask, const Operand* weights, const float* biases,
                              Plane* a, Plane* b, Tiles tiles, float eps) {
-  tiles.prefetch_rows(x, tiles.own());
   const Shared<in_size, in_rows, PlaneWriter::size> shared(weights, biases);
+  Input input(tiles, tiles.own(), x, mask);
   const PlaneWriter writer{{shared.staged, tiles.side * tiles.side}};
   shared.wait<0>();
   for (int index = tiles.own(); index < tiles.end; index += tiles.step()) {
-    const Tokens tokens(tiles, index);
-    const auto raw = tokens.load(x);
-    const float masks[2] = {tokens.of[0].mask_in(mask), tokens.of[1].mask_in(mask)};
-    tiles.prefetch_rows(x, index + tiles.step());
-    const Normed<width> y(raw, tokens.of, eps);
+    const Normed<width> y(input.x, input.tokens.of, eps);
     Plane* const planes[2] = {tiles.in_planes(a, index), tiles.in_planes(b, index)};
     constexpr int runs = hidden / 32;
     Sums<64> both;
     both.start(y, shared.weights);
+    tiles.prefetch_rows(x, index + tiles.step());
+    const float masks[2] = {input.masks[0].value(), input.masks[1].value()};
     unrolled<2 * runs>([&](int run) {
       const auto p_bias = shared.bias(64 * run), g_bias = shared.bias(64 * run + 32);
       both.finish();
+      if (run + 1 == 2 * runs) input = Input(tiles, index + tiles.step(), x, mask);
       Packed<Plane, 32> gated;
       unrolled<2>([&](int half) {
-        gated.fill(0, half, [&](int k) { return masks[half] * gate_of(both(1, half, k), g_bias[k]) * (both(0, half, k) + p_bias[k]); });
+        gated.fill(0, half, [&](int k) {
+          return masks[half] * gate_of(both(1, half, k), g_bias[k]) * (both(0, half, k) + p_bias[k]);
+        });
       });
-      if (run + 1 < 2 * runs) both.start(y, shared.weights + (run + 1) * 64 * width);
+      if (run + 1 < 2 * runs) both.start(y, shared.weights + (run + 1) * (width / 64));
       writer.write(gated.runs[0], planes[run / runs], run % runs);
     });
   }
@@ -139,9 +159,11 @@ template <int MoreStaged> struct Output {
   Tiles tiles;
 
   OPKIT_INLINE Output(const Operand* weights, const float* biases, const Plane* t, Tiles tiles)
-      : shared(weights + in_size, biases + in_rows), reader{{shared.staged, tiles.side * tiles.side}}, t(t), tiles(tiles) {
+      : shared(weights + in_size, biases + in_rows),
+        reader{{shared.staged, tiles.side * tiles.side}},
+        t(t),
+        tiles(tiles) {
     start(tiles.own());
-    shared.template wait<1>();
   }
 
   OPKIT_INLINE void start(int index) const {
@@ -158,17 +180,22 @@ template <int MoreStaged> struct Output {
     return raw;
   }
 
-  OPKIT_INLINE const Operand* p_out() const { return shared.weights + g_out_size; }
+  OPKIT_INLINE WideTile<Operand> p_out() const { return shared.weights + g_out_size / wide_tile_size; }
 
   // `use(run, half, p, gate)` gets functions of k, for the 64 channels from `first` on.
-  template <class Use> OPKIT_INLINE void project(const Normed<width>& y, const Normed<hidden>& z, int first, Use use) const {
+  // `inputs_are_free()` comes before that, once the products have read y and z.
+  template <class Free, class Use> OPKIT_INLINE void project(const Normed<width>& y, const Normed<hidden>& z, int first,
+                                                             Free inputs_are_free, Use use) const {
     Sums<64> p, g;
-    g.start(y, shared.weights + first * width), p.start(z, p_out() + first * hidden);
+    g.start(y, shared.weights + first * width / wide_tile_size), p.start(z, p_out() + first * hidden / wide_tile_size);
     g.finish(), p.finish();
+    inputs_are_free();
     unrolled<2>([&](int run) {
       const auto g_bias = shared.bias(first + 32 * run), p_bias = shared.bias(width + first + 32 * run);
       unrolled<2>([&](int half) {
-        use(run, half, [&](int k) { return p(run, half, k) + p_bias[k]; }, [&](int k) { return gate_of(g(run, half, k), g_bias[k]); });
+        use(
+            run, half, [&](int k) { return p(run, half, k) + p_bias[k]; },
+            [&](int k) { return gate_of(g(run, half, k), g_bias[k]); });
       });
     });
   }
@@ -177,17 +204,20 @@ template <int MoreStaged> struct Output {
 // x and t to the output.
 OPKIT_INLINE void project_out(View<const Storage, 4> x, const Plane* t, const Operand* weights, const float* biases,
                               View<Storage, 4> out, Tiles tiles, float eps) {
-  tiles.prefetch_rows(x, tiles.own());
   const Output<0> output(weights, biases, t, tiles);
+  Input input(tiles, tiles.own(), x);
+  output.shared.wait<1>();
   for (int index = tiles.own(); index < tiles.end; index += tiles.step()) {
-    const Tokens tokens(tiles, index);
-    const auto raw = tokens.load(x);
-    tiles.prefetch_rows(x, index + tiles.step());
+    const Tokens tokens = input.tokens;
     const Normed<hidden> z(output.take(index), tokens.of, eps);
-    const Normed<width> y(raw, tokens.of, eps);
+    tiles.prefetch_rows(x, index + tiles.step());
+    const Normed<width> y(input.x, tokens.of, eps);
     unrolled<width / 64>([&](int part) {
+      const auto load_next = [&] {
+        if (part + 1 == width / 64) input = Input(tiles, index + tiles.step(), x);
+      };
       Packed<Storage, 64> result;
-      output.project(y, z, 64 * part, [&](int run, int half, auto p, auto gate) {
+      output.project(y, z, 64 * part, load_next, [&](int run, int half, auto p, auto gate) {
         result.fill(run, half, [&](int k) { return p(k) * gate(k); });
       });
       tokens.store(result, out, 64 * part);
@@ -199,28 +229,32 @@ OPKIT_INLINE void project_out(View<const Storage, 4> x, const Plane* t, const Op
 OPKIT_INLINE void project_out_backward(View<const Storage, 4> x, const Plane* t, View<const Storage, 4> grad_out,
                                        const Operand* weights, const float* biases, Plane* grad_t, Operand* grad_g,
                                        Operand* grad_p, Operand* normed, Tiles tiles, float eps) {
-  tiles.prefetch_rows(x, tiles.own()), tiles.prefetch_rows(grad_out, tiles.own());
   const Output<PlaneWriter::size> output(weights, biases, t, tiles);
+  Input input(tiles, tiles.own(), x);
+  output.shared.wait<1>();
   const PlaneWriter writer{{output.shared.staged + output.reader.size, output.reader.plane}};
   for (int index = tiles.own(); index < tiles.end; index += tiles.step()) {
-    const Tokens tokens(tiles, index);
-    const auto raw = tokens.load(x);
-    tiles.prefetch_rows(x, index + tiles.step()), tiles.prefetch_rows(grad_out, index + tiles.step());
+    const Tokens tokens = input.tokens;
+    const auto gradient = tokens.load(grad_out);
     const Normed<hidden> z(output.take(index), tokens.of, eps);
     if (normed) unrolled<2>([&](int half) { z.store_with_one(half, tiles.row(normed, hidden + 32, index, half)); });
-    const Normed<width> y(raw, tokens.of, eps);
+    const Normed<width> y(input.x, tokens.of, eps);
 
     Packed<Operand, width> of_p;
     unrolled<width / 64>([&](int part) {
-      const auto gradient = tokens.load<64>(grad_out, 64 * part);
       Packed<Operand, 64> of_g;
-      output.project(y, z, 64 * part, [&](int run, int half, auto p, auto gate) {
-        const auto slopes = [&](int k) { return GatedSlopes::of(gradient(run, half, k), p(k), gate(k)); };
-        of_p.fill(2 * part + run, half, [&](int k) { return slopes(k).p; });
-        of_g.fill(run, half, [&](int k) { return slopes(k).g; });
-      });
+      output.project(
+          y, z, 64 * part, [] {},
+          [&](int run, int half, auto p, auto gate) {
+            const auto slopes = [&](int k) {
+              return GatedSlopes::of(gradient(2 * part + run, half, k), p(k), gate(k));
+            };
+            of_p.fill(2 * part + run, half, [&](int k) { return slopes(k).p; });
+            of_g.fill(run, half, [&](int k) { return slopes(k).g; });
+          });
       unrolled<2>([&](int half) { of_g.store(half, tiles.row(grad_g, width, index, half) + 64 * part); });
     });
+    input = Input(tiles, index + tiles.step(), x);
     if (grad_p) unrolled<2>([&](int half) { of_p.store(half, tiles.row(grad_p, width, index, half)); });
 
     Sums<hidden> of_z;
@@ -230,39 +264,42 @@ OPKIT_INLINE void project_out_backward(View<const Storage, 4> x, const Plane* t,
   }
 }
 
-// The gradients of x and the mask. For the weights, if wanted: the gradients of p_in's and g_in's results, and their
-// input, in scratch that starts at the first tile.
-OPKIT_INLINE void project_in_backward(View<const Storage, 4> x, AnyView<3> mask, const Plane* grad_a, const Plane* grad_b,
-                                      const Operand* grad_g_out, const Operand* weights, const float* biases,
-                                      View<Storage, 4> grad_x, float* grad_mask, Operand* grad_projected,
-                                      Operand* normed, Tiles tiles, float eps) {
+// The gradients of x and the mask. For the weights, if wanted: the gradients of all projections of y, and y
+// itself, in scratch that starts at the first tile.
+OPKIT_INLINE void project_in_backward(View<const Storage, 4> x, AnyView<3> mask, const Plane* grad_a,
+                                      const Plane* grad_b, const Operand* grad_g_out, const Operand* weights,
+                                      const float* biases, View<Storage, 4> grad_x, float* grad_mask,
+                                      Operand* grad_projected, Operand* normed, Tiles tiles, float eps) {
   using Reader = PlaneReader<hidden>;
-  const auto prefetch_all = [&](int index) {
-    tiles.prefetch_rows(x, index);
-    if (index < tiles.end) tiles.prefetch_row(grad_g_out + (int64(index) * tile_tokens + threadIdx.x % group_size / 2) * width);
-  };
-  prefetch_all(tiles.own());
   const Shared<in_size + g_out_size, in_rows, 2 * Reader::size> shared(weights, biases);
-  const auto reader = [&](int factor) { return Reader{{shared.staged + factor * Reader::size, tiles.side * tiles.side}}; };
+  const auto reader = [&](int factor) {
+    return Reader{{shared.staged + factor * Reader::size, tiles.side * tiles.side}};
+  };
   const auto start = [&](int factor, int index) {
     if (index < tiles.end) reader(factor).start(tiles.in_planes(factor ? grad_b : grad_a, index));
     commit_copies();
   };
   start(0, tiles.own()), start(1, tiles.own());
+  Input input(tiles, tiles.own(), x, mask);
   shared.wait<2>();
 
   for (int index = tiles.own(); index < tiles.end; index += tiles.step()) {
-    const Tokens tokens(tiles, index);
-    const auto raw = tokens.load(x);
+    const Tokens tokens = input.tokens;
     Packed<Operand, width> of_g_out;
     unrolled<2>([&](int half) { of_g_out.load(half, tiles.row(grad_g_out, width, index, half)); });
-    const float masks[2] = {tokens.of[0].mask_in(mask), tokens.of[1].mask_in(mask)};
-    prefetch_all(index + tiles.step());
-    const Normed<width> y(raw, tokens.of, eps);
-    if (normed) unrolled<2>([&](int half) { y.store_with_one(half, tiles.row(normed, width + 32, index - tiles.first, half)); });
+    const Normed<width> y(input.x, tokens.of, eps);
+    const auto projected = [&](int half) {
+      return tiles.row(grad_projected, in_rows + width, index - tiles.first, half);
+    };
+    if (normed)
+      unrolled<2>([&](int half) {
+        y.store_with_one(half, tiles.row(normed, width + 32, index - tiles.first, half));
+        of_g_out.store(half, projected(half) + in_rows);
+      });
 
     Sums<width> of_y;
-    of_y.start<true>(of_g_out, shared.weights + in_size), of_y.finish();
+    of_y.start<true>(of_g_out, shared.weights + in_size / wide_tile_size), of_y.finish();
+    const float masks[2] = {input.masks[0].value(), input.masks[1].value()};
     float of_mask[2] = {};
 #pragma unroll 1
     for (int factor = 0; factor < 2; ++factor) {
@@ -270,8 +307,13 @@ OPKIT_INLINE void project_in_backward(View<const Storage, 4> x, AnyView<3> mask,
 #pragma unroll 1
       for (int run = 0; run < hidden / 32; ++run) {
         const int row = 2 * hidden * factor + 64 * run;
+        // Not earlier: this kernel's own writes would push it out of L2.
+        if (row == in_rows - 64 && index + tiles.step() < tiles.end)
+          tiles.prefetch_row(grad_g_out +
+                             (int64(index + tiles.step()) * tile_tokens + threadIdx.x % group_size / 2) * width);
+        const auto own_weights = shared.weights + row / 64 * (width / 64);
         Sums<64> both;
-        both.start(y, shared.weights + row * width);
+        both.start(y, own_weights);
         Packed<Plane, 32> gradient;
         reader(factor).read(gradient.runs[0], run);
         const auto p_bias = shared.bias(row), g_bias = shared.bias(row + 32);
@@ -279,26 +321,31 @@ OPKIT_INLINE void project_in_backward(View<const Storage, 4> x, AnyView<3> mask,
         Packed<Operand, 64> of_both;
         unrolled<2>([&](int half) {
           const auto p = [&](int k) { return both(0, half, k) + p_bias[k]; };
-          const auto slopes = [&](int k) { return GatedSlopes::of(gradient(0, half, k), p(k), gate_of(both(1, half, k), g_bias[k])); };
+          const auto slopes = [&](int k) {
+            return GatedSlopes::of(gradient(0, half, k), p(k), gate_of(both(1, half, k), g_bias[k]));
+          };
           unrolled<8>([&](int k) { of_mask[half] += slopes(k).p * p(k); });
           of_both.fill(0, half, [&](int k) { return masks[half] * slopes(k).p; });
           of_both.fill(1, half, [&](int k) { return masks[half] * slopes(k).g; });
         });
-        of_y.start<true>(of_both, shared.weights + row * width, true);
-        if (grad_projected) unrolled<2>([&](int half) {
-          Operand* const place = tiles.row(grad_projected, in_rows, index - tiles.first, half) + 2 * hidden * factor + 32 * run + lane_channel();
-          of_both.runs[0][half].store(place), of_both.runs[1][half].store(place + hidden);
-        });
+        of_y.start<true>(of_both, own_weights, true);
+        if (grad_projected)
+          unrolled<2>([&](int half) {
+            Operand* const place = projected(half) + 2 * hidden * factor + 32 * run + lane_channel();
+            of_both.runs[0][half].store_global(place), of_both.runs[1][half].store_global(place + hidden);
+          });
         of_y.finish();
       }
       sync_group();
       start(factor, index + tiles.step());
     }
+    input = Input(tiles, index + tiles.step(), x, mask);
     if (grad_x) tokens.store(y.gradient<Storage>(of_y), grad_x);
-    if (grad_mask) unrolled<2>([&](int half) {
-      const float total = warp_sum<4>(of_mask[half]);
-      if (lane_channel() == 0) *tiles.row(grad_mask, 1, index, half) = total;
-    });
+    if (grad_mask)
+      unrolled<2>([&](int half) {
+        const float total = warp_sum<4>(of_mask[half]);
+        if (lane_channel() == 0) *tiles.row(grad_mask, 1, index, half) = total;
+      });
   }
 }
 

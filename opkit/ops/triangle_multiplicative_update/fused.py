@@ -17,7 +17,7 @@ WIDTHS = (64, 128)
 MOST_GROUPS = {"project_in": 4, "project_out": 3, "project_out_backward": 2, "project_in_backward": 2}
 PASSES = {"forward": ("project_in", "project_out"), "backward": ("project_out_backward", "project_in_backward")}
 MORE_CHANNELS = 32  # that `store_with_one` adds
-# Backward's scratch for the weights' gradients is five times the size of x, so it holds no more tiles than this.
+# Backward's scratch for the weights' gradients is six times the size of x, so it holds no more tiles than this.
 MOST_SCRATCH_TILES = 4096
 
 
@@ -129,23 +129,22 @@ class Fused(Problem):
         grad_p, z = self._for_weights(self.tiles, self.width, self.hidden)
         reads = self.t.t, self.rows("grad_out"), *self.folded
         self._on_tiles("project_out_backward", self.tiles, *reads, grad_t, grad_g, grad_p, z)
-        out_sums = None if grad_p is None or z is None else self.token_sums(grad_p.mT, z)
+        z_sums = None if grad_p is None or z is None else self.token_sums(grad_p.mT, z)
         del reads, grad_p, z
         gradients = self.factor_gradient("a", grad_t), self.factor_gradient("b", grad_t), grad_g
         del grad_t
 
-        sums: list[Tensor] = []  # of the input projections, and of g_out
+        y_sums = None
         grad_x, count = self.grad_x(), ceil_div(len(self.tiles), ceil_div(len(self.tiles), MOST_SCRATCH_TILES))
         with self.mask_gradient() as grad_mask:
             for first in self.tiles[::count]:
                 tiles = self.tiles[first : first + count]
-                both, y = self._for_weights(tiles, 4 * self.hidden, self.width)
-                writes = grad_x, grad_mask, both, y
-                self._on_tiles("project_in_backward", tiles, self.mask, *gradients, *self.folded, *writes)
-                if both is not None and y is not None:
-                    own_g = grad_g[tiles.start * TILE_TOKENS : tiles.stop * TILE_TOKENS]
-                    found = [self.token_sums(both.mT, y), self.token_sums(own_g.mT, y)]
-                    sums = list(map(Tensor.add_, sums, found)) if sums else found
-                del writes, both, y
-        if out_sums is not None:
-            self.unfold(sums[0], sums[1], out_sums)
+                of_all, y = self._for_weights(tiles, 4 * self.hidden + self.width, self.width)
+                inputs = self.mask, *gradients, *self.folded
+                self._on_tiles("project_in_backward", tiles, *inputs, grad_x, grad_mask, of_all, y)
+                if of_all is not None and y is not None:
+                    sums = self.token_sums(of_all.mT, y)
+                    y_sums = sums if y_sums is None else sums.add_(y_sums)
+                del of_all, y
+        if y_sums is not None and z_sums is not None:
+            self.unfold(y_sums, z_sums)

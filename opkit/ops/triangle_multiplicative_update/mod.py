@@ -51,7 +51,7 @@ _op = Custom(
         "twice_D": lambda s: 2 * s.D,
         "P": lambda s: padded(s.N),
     },
-    drawn={"N": (3, 0, 1, 9), "C": (8, 1, 37), "D": (6, 1, 19)},
+    drawn={"N": (3, 0, 1, 8), "C": (8, 1, 37), "D": (6, 1, 19)},
     autocast="lower",
     workloads=WORKLOADS,
 )

@@ -6,9 +6,9 @@
 
 using namespace triangle;
 
-OPKIT_KERNEL(triangle_unfold)(TRIANGLE_ARGUMENTS(), TRIANGLE_ARGUMENTS(grad_), View<const Real, 2> in_sums,
-                              View<const Real, 2> gate_sums, View<const Real, 2> out_sums, int width, int hidden) {
-  unfold(TRIANGLE_PARAMETERS(), TRIANGLE_PARAMETERS(grad_), in_sums, gate_sums, out_sums, width, hidden);
+OPKIT_KERNEL(triangle_unfold, 1024)(TRIANGLE_ARGUMENTS(), TRIANGLE_ARGUMENTS(grad_), View<const Real, 2> y_sums,
+                                    View<const Real, 2> z_sums, int width, int hidden) {
+  unfold(TRIANGLE_PARAMETERS(), TRIANGLE_PARAMETERS(grad_), y_sums, z_sums, width, hidden);
 }
 
 #if OPKIT_VARIANT_fused
@@ -17,25 +17,27 @@ OPKIT_KERNEL(triangle_fold_tiles)(TRIANGLE_ARGUMENTS(), Operand* weights, float*
   fused::fold(TRIANGLE_PARAMETERS(), weights, biases);
 }
 
-OPKIT_KERNEL(triangle_project_in, group_size * variant::project_in, 1)
+OPKIT_KERNEL(triangle_project_in, group_size* variant::project_in, 1)
 (View<const Storage, 4> x, AnyView<3> mask, const Operand* weights, const float* biases, Plane* a, Plane* b, int first,
  int end, int tokens, int side, float eps) {
   fused::project_in(x, mask, weights, biases, a, b, {first, end, tokens, side}, eps);
 }
 
-OPKIT_KERNEL(triangle_project_out, group_size * variant::project_out, 1)
+OPKIT_KERNEL(triangle_project_out, group_size* variant::project_out, 1)
 (View<const Storage, 4> x, const Plane* t, const Operand* weights, const float* biases, View<Storage, 4> out, int first,
  int end, int tokens, int side, float eps) {
   fused::project_out(x, t, weights, biases, out, {first, end, tokens, side}, eps);
 }
 
-OPKIT_KERNEL(triangle_project_out_backward, group_size * variant::project_out_backward, 1)
+OPKIT_KERNEL(triangle_project_out_backward, group_size* variant::project_out_backward, 1)
 (View<const Storage, 4> x, const Plane* t, View<const Storage, 4> grad_out, const Operand* weights, const float* biases,
- Plane* grad_t, Operand* grad_g, Operand* grad_p, Operand* normed, int first, int end, int tokens, int side, float eps) {
-  fused::project_out_backward(x, t, grad_out, weights, biases, grad_t, grad_g, grad_p, normed, {first, end, tokens, side}, eps);
+ Plane* grad_t, Operand* grad_g, Operand* grad_p, Operand* normed, int first, int end, int tokens, int side,
+ float eps) {
+  fused::project_out_backward(x, t, grad_out, weights, biases, grad_t, grad_g, grad_p, normed,
+                              {first, end, tokens, side}, eps);
 }
 
-OPKIT_KERNEL(triangle_project_in_backward, group_size * variant::project_in_backward, 1)
+OPKIT_KERNEL(triangle_project_in_backward, group_size* variant::project_in_backward, 1)
 (View<const Storage, 4> x, AnyView<3> mask, const Plane* grad_a, const Plane* grad_b, const Operand* grad_g_out,
  const Operand* weights, const float* biases, View<Storage, 4> grad_x, float* grad_mask, Operand* grad_projected,
  Operand* normed, int first, int end, int tokens, int side, float eps) {
@@ -60,7 +62,8 @@ OPKIT_KERNEL(triangle_normalize_rows)
 }
 
 OPKIT_KERNEL(triangle_normalize_rows_backward)
-(View<const Storage, 4> x, const Operand* grad_normed, int pitch, View<Storage, 4> grad_x, Real eps, int tokens, int side, int width) {
+(View<const Storage, 4> x, const Operand* grad_normed, int pitch, View<Storage, 4> grad_x, Real eps, int tokens,
+ int side, int width) {
   staged::normalize_rows_backward(x, {grad_normed, {pitch, 1}}, grad_x, {tokens, side, width}, eps);
 }
 

@@ -23,7 +23,9 @@ struct Token {
   bool exists;
 
   template <class T> OPKIT_INLINE T* in(const View<T, 4>& rows) const { return &rows(example, i, j, 0); }
-  OPKIT_INLINE Real mask_in(const AnyView<3>& mask) const { return !exists ? 0 : mask ? mask.load(example, i, j) : 1; }
+  OPKIT_INLINE Fetched mask_in(const AnyView<3>& mask) const {
+    return exists && mask ? mask.fetch(example, i, j) : Fetched::of(exists);
+  }
 };
 
 struct Tile {
@@ -40,7 +42,9 @@ struct Tile {
   }
 
   // Where it starts in the first channel of planes [examples, channels, side, side].
-  OPKIT_INLINE int64 in_planes(int channels, int side) const { return int64(example) * channels * (side * side) + first; }
+  OPKIT_INLINE int64 in_planes(int channels, int side) const {
+    return int64(example) * channels * (side * side) + first;
+  }
 };
 
 // What turns a value into its normalised form.

@@ -21,7 +21,7 @@ PARAMETERS = {
     for part in ("weight", "bias")
 }
 _GRADIENTS = {f"grad_{name}": kind for name, kind in PARAMETERS.items()}
-_SUMS = dict.fromkeys(("in_sums", "gate_sums", "out_sums"), view(2, "real"))
+_SUMS = dict.fromkeys(("y_sums", "z_sums"), view(2, "real"))
 KERNELS = {"triangle_unfold": {**PARAMETERS, **_GRADIENTS, **_SUMS, "width": int32, "hidden": int32}}
 
 
@@ -42,7 +42,7 @@ class Problem:
         self.gpu.launch(f"triangle_{name}", grid, threads, *arguments, shared=shared, variant=self.variant)
 
     def fold(self, kernel: str, *arguments: Any) -> None:
-        self.launch(kernel, ceil_div(4 * self.hidden + 2 * self.width, WARPS), *self.parameters, *arguments)
+        self.launch(kernel, 4 * self.hidden + 2 * self.width, *self.parameters, *arguments, threads=128)
 
     def _can_pack(self, rows: Tensor) -> bool:
         aligned = not any(place % 16 for place in (rows.data_ptr(), *(s * rows.itemsize for s in rows.stride()[:3])))
@@ -88,10 +88,11 @@ class Problem:
             return torch.mm(gradients, normed, out_dtype=self.gpu.real)
         return torch.mm(gradients.to(self.gpu.real), normed.to(self.gpu.real))
 
-    def unfold(self, in_sums: Tensor, gate_sums: Tensor, out_sums: Tensor) -> None:
+    def unfold(self, y_sums: Tensor, z_sums: Tensor) -> None:
+        """From the `token_sums` of the projections of y, and of z, the normalised t."""
         gradients = [getattr(self.t, name) for name in _GRADIENTS]
-        sums, widths = (in_sums, gate_sums, out_sums), (self.width, self.hidden)
-        self.launch("unfold", sum(widths), *self.parameters, *gradients, *sums, *widths, threads=2 * THREADS)
+        widths, threads = (self.width, self.hidden), min(32 * ceil_div(len(y_sums), 32), 1024)
+        self.launch("unfold", sum(widths), *self.parameters, *gradients, y_sums, z_sums, *widths, threads=threads)
 
     @contextmanager
     def mask_gradient(self) -> Iterator[Tensor | None]:

@@ -29,7 +29,7 @@ struct Warp {
       Real values[N];
 #pragma unroll
       for (int k = 0; k < N; ++k) values[k] = value(k);
-      Pack<T, N>::of(values).store(address);
+      Pack<T, N>::of(values).store_global(address);
     }
   };
 
@@ -132,8 +132,12 @@ struct Columns {
     in_planes = tile.in_planes(hidden, side) + offset, in_scratch = int64(blockIdx.x) * tile_tokens + offset;
   }
 
-  template <class T> OPKIT_INLINE T* of_planes(T* data, int channel) const { return data + in_planes + channel * plane; }
-  template <class T> OPKIT_INLINE T* of_scratch(T* data, int channel) const { return data + in_scratch + channel * all; }
+  template <class T> OPKIT_INLINE T* of_planes(T* data, int channel) const {
+    return data + in_planes + channel * plane;
+  }
+  template <class T> OPKIT_INLINE T* of_scratch(T* data, int channel) const {
+    return data + in_scratch + channel * all;
+  }
 
   template <class Step> OPKIT_INLINE void each(Step step) const {
 #pragma unroll 4
@@ -157,7 +161,7 @@ struct Columns {
   }
 
   template <class Load, class Term> OPKIT_INLINE Pack<Real, count> sum(Load load, Term term) const {
-    return sum([&](int channel, Real (&totals)[count]) {
+    return sum([&](int channel, Real(&totals)[count]) {
       const auto loaded = load(channel);
 #pragma unroll
       for (int k = 0; k < count; ++k) totals[k] += term(loaded, k);
@@ -170,7 +174,8 @@ struct Columns {
     const auto offsets = sum(load, [&](const auto& values, int k) { return values[k] - first[k]; });
 #pragma unroll
     for (int k = 0; k < count; ++k) moments[k] = {first[k] + offsets[k] / hidden, 1};
-    const auto squares = sum(load, [&](const auto& values, int k) { return moments[k](values[k]) * moments[k](values[k]); });
+    const auto squares =
+        sum(load, [&](const auto& values, int k) { return moments[k](values[k]) * moments[k](values[k]); });
 #pragma unroll
     for (int k = 0; k < count; ++k) moments[k].scale = tokens[k].exists ? rsqrt(squares[k] / hidden + eps) : 0;
   }
@@ -178,7 +183,7 @@ struct Columns {
   OPKIT_INLINE Pack<Real, count> masks(AnyView<3> mask) const {
     Pack<Real, count> values;
 #pragma unroll
-    for (int k = 0; k < count; ++k) values.words[k] = tokens[k].mask_in(mask);
+    for (int k = 0; k < count; ++k) values.words[k] = tokens[k].mask_in(mask).value();
     return values;
   }
 };
@@ -197,8 +202,9 @@ OPKIT_INLINE void gate_columns(const Operand* projected, AnyView<3> mask, Plane*
 OPKIT_INLINE void gate_columns_backward(Operand* projected, AnyView<3> mask, const Plane* grad_planes, Real* grad_mask,
                                         const Columns& tile) {
   const auto masks = tile.masks(mask);
-  const auto of_mask = tile.sum([&](int channel, Real (&totals)[Columns::count]) {
-    Operand *const p_at = tile.of_scratch(projected, channel), *const g_at = tile.of_scratch(projected, tile.hidden + channel);
+  const auto of_mask = tile.sum([&](int channel, Real(&totals)[Columns::count]) {
+    Operand *const p_at = tile.of_scratch(projected, channel), *const g_at =
+                                                                   tile.of_scratch(projected, tile.hidden + channel);
     const auto p = Columns::Run::load(p_at), g = Columns::Run::load(g_at);
     const auto gradient = Columns::Run::load(tile.of_planes(grad_planes, channel));
     GatedSlopes slopes[Columns::count];
@@ -233,15 +239,18 @@ OPKIT_INLINE void normalize_columns_backward(const Plane* t, const Operand* grad
     Pack<Operand, Columns::count> gradients;
   };
   const auto load = [&](int channel) {
-    return Both{Columns::Run::load(tile.of_planes(t, channel)), Columns::Run::load(tile.of_scratch(grad_normed, channel))};
+    return Both{Columns::Run::load(tile.of_planes(t, channel)),
+                Columns::Run::load(tile.of_scratch(grad_normed, channel))};
   };
   Moments moments[Columns::count];
   tile.measure(moments, t, eps);
   const auto totals = tile.sum(load, [](const Both& both, int k) { return both.gradients[k]; });
-  const auto along = tile.sum(load, [&](const Both& both, int k) { return both.gradients[k] * moments[k](both.values[k]); });
+  const auto along =
+      tile.sum(load, [&](const Both& both, int k) { return both.gradients[k] * moments[k](both.values[k]); });
   NormSlope slopes[Columns::count];
 #pragma unroll
-  for (int k = 0; k < Columns::count; ++k) slopes[k] = {moments[k].scale, totals[k] / tile.hidden, along[k] / tile.hidden};
+  for (int k = 0; k < Columns::count; ++k)
+    slopes[k] = {moments[k].scale, totals[k] / tile.hidden, along[k] / tile.hidden};
   tile.each([&](int channel) {
     const Both both = load(channel);
     Columns::Run::store(tile.of_planes(grad_t, channel),

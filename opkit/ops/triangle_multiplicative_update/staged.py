@@ -99,4 +99,4 @@ class Staged(Problem):
         if (grad_x := self.grad_x()) is not None:
             self._on_rows("normalize_rows_backward", self.x, grad_y, self.y_pitch, grad_x, self.t.eps)
         if sums:
-            self.unfold(torch.cat(sums[2:]), sums[1], sums[0])
+            self.unfold(torch.cat([*sums[2:], sums[1]]), sums[0])

@@ -29,6 +29,7 @@ def workload(
         bound = (3 / width) ** 0.5
         return Sample((rows, width), parameters, reals(-bound, bound)), None
 
+    fields.setdefault("peers", ("eager", "cuequivariance"))
     norm = Sample((width,), parameters, reals(0.5, 1.5)), Sample((width,), parameters, reals(-0.5, 0.5))
     weights = *norm, *projection(2 * width) * 2, *norm, *projection(width) * 2
     return Workload(
@@ -36,7 +37,7 @@ def workload(
         (Sample((1, tokens, tokens, width), x), "outgoing", mask, *weights),
         baseline=baseline,
         floor=False,
-        **{"peers": ("eager", "cuequivariance")} | fields,
+        **fields,
     )
 
 
@@ -47,6 +48,6 @@ WORKLOADS = [
     workload(384, "bf16", _BF16, _BF16, target=(1.0, 1.1), peers=("eager", "compile", "cuequivariance")),
     workload(768, "bf16", _BF16, _BF16, target=(1.0, 1.1)),
     workload(500, "bf16", _BF16, _BF16),
-    workload(384, "bf16", _BF16, _BF16, width=256, peers_in_target=("eager",)),
-    workload(384, "TF32", _FP32, _FP32, allow_tf32=True, peers_in_target=("eager",)),
+    workload(384, "bf16", _BF16, _BF16, width=256),
+    workload(384, "TF32", _FP32, _FP32, allow_tf32=True),
 ]
