@@ -5,6 +5,7 @@
 // Of 64 x 32 sums, warp w of the group has rows 16w to 16w + 15, and c[n] is mma.cuh's `c` for columns 8n to 8n + 7.
 #pragma once
 
+#include <opkit/atomic.cuh>
 #include <opkit/mma.cuh>
 
 namespace opkit {
@@ -109,14 +110,7 @@ template <int Newest = 0> OPKIT_INLINE void wait_for_products() {
 }
 
 // Adds four floats at an address that is a multiple of 16, each atomically, in one instruction (compute_90).
-OPKIT_INLINE void atomic_add_four(float* address, const float (&values)[4]) {
-#ifdef OPKIT_EMULATOR
-  if (reinterpret_cast<unsigned long long>(address) % 16) emulator::fail("atomic_add_four got a misaligned address");
-  for (int i = 0; i < 4; ++i) address[i] += values[i];
-#else
-  asm volatile("red.global.add.v4.f32 [%4], {%0, %1, %2, %3};" ::OPKIT_FOUR("f", values), "l"(address));
-#endif
-}
+OPKIT_INLINE void atomic_add_four(float* address, const float (&values)[4]) { atomic_add(address, values); }
 
 #undef OPKIT_ON_HOPPER
 #undef OPKIT_WGMMA_FOR
