@@ -17,6 +17,7 @@ from opkit.ops.cos.mod import cos as cos
 from opkit.backends.cuda import debug as debug
 from opkit.ops.div.mod import div as div
 from opkit.ops.exp.mod import exp as exp
+from opkit.ops.gather_messages.mod import gather_messages as gather_messages
 from opkit.ops.gelu.mod import gelu as gelu
 from opkit.ops.huber_error.mod import huber_error as huber_error
 from opkit.ops.layer_norm.mod import layer_norm as layer_norm
@@ -31,7 +32,9 @@ from opkit.ops.minimum.mod import minimum as minimum
 from opkit.ops.mul.mod import mul as mul
 from opkit.ops.nan_to_num.mod import nan_to_num as nan_to_num
 from opkit.ops.neg.mod import neg as neg
+from opkit.ops.neighbor_pairs.mod import neighbor_pairs as neighbor_pairs
 from opkit import nn as nn
+from opkit.ops.pass_messages.mod import pass_messages as pass_messages
 from opkit.ops.pow.mod import pow as pow
 from opkit.ops.prelu.mod import prelu as prelu
 from opkit.ops.reciprocal.mod import reciprocal as reciprocal

@@ -22,7 +22,7 @@ OLDEST_TORCH = (2, 11)
 OLD_PYTHON = "Python 3.11 or later"
 
 TEST_MODULES = ["pytest", "xdist", "hypothesis", "numpy"]
-MODULES = {"demo": [], "test": TEST_MODULES, "dev": [*TEST_MODULES, "ruff", "mypy", "matplotlib", "rich"]}
+MODULES = {"demo": [], "test": TEST_MODULES, "dev": [*TEST_MODULES, "ruff", "mypy", "matplotlib", "rich", "scipy"]}
 
 
 def has_gpu() -> bool:

@@ -7,7 +7,7 @@ from opkit.bench.floor import least_bytes
 from opkit.bench.peers import Peer
 from opkit.bench.results import OPKIT, Figures, Row, judge
 from opkit.bench.timers import Announce, Timer, announce_nothing
-from opkit.bench.verify import verify
+from opkit.bench.verify import verify, verify_search
 from opkit.core.workload import Workload
 from opkit.errors import describe_error
 
@@ -31,7 +31,10 @@ def measure(
                 step = Step(ours, timer.device, backward)
                 if backward and not step.leaves:
                     break
-                verify(step, eager, workload.tolerance)
+                if workload.canonical:
+                    verify_search(step, eager, workload.canonical)
+                else:
+                    verify(step, eager, workload.tolerance)
                 least = least_bytes(step) if workload.floor else None
             except Exception as error:
                 row.error = f"{name}: {describe_error(error)}"

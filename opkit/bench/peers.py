@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from opkit.bench import attention, liger, multiplication
+from opkit.bench import attention, liger, vesin, multiplication
 from opkit.bench.calls import Call, Step
 from opkit.errors import FolderError
 
@@ -65,6 +65,7 @@ PEERS_BY_OP: dict[str, tuple[Peer, ...]] = {
     "attention_core": (Peer("sdpa", attention.core_sdpa), Peer("sdpa-efficient", attention.core_sdpa_efficient)),
     "layer_norm": (Peer("liger", liger.layer_norm, "liger-kernel"),),
     "pair_block": (_cuequivariance(multiplication.pair_block_cuequivariance),),
+    "neighbor_pairs": (Peer("vesin", vesin.neighbor_pairs, "vesin", capturable=False),),
     "rms_norm": (Peer("liger", liger.rms_norm, "liger-kernel"),),
     "softmax": (Peer("liger", liger.softmax, "liger-kernel"),),
     "triangle_attention": (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -46,6 +46,13 @@ def verify(step: Step, baseline: Call, tolerance: float | None = None) -> None:
         raise WrongResultError(f"it gives {', '.join(ours)}, but the baseline gives {', '.join(truth)}")
     for name in ours:
         _compare(name, ours[name], eager[name], truth[name], tolerance)
+
+
+def verify_search(step: Step, baseline: Call, canonical: Callable[..., Any]) -> None:
+    found = launching(step)[0], Step(baseline, step.device, backward=False)()[0]
+    for index, (ours, theirs) in enumerate(zip(*(canonical(*outputs) for outputs in found), strict=True)):
+        if ours.shape != theirs.shape or not ours.isclose(theirs, 0, 0, equal_nan=True).all():
+            raise WrongResultError(f"output {index} differs from the baseline")
 
 
 def _named(step: Step, result: StepResult) -> dict[str, Tensor]:

@@ -46,3 +46,6 @@ class Workload:
     # If set, `function` and `baseline` take no arguments and make the `nn.Module`s to call. Both get the baseline's
     # state in this dtype, and their parameters take gradients.
     module_dtype: torch.dtype | None = None
+    # For a search, which finds other things in a higher precision: sorts the outputs, which must then equal the
+    # baseline's exactly.
+    canonical: Callable[..., Any] | None = None

@@ -1,0 +1,101 @@
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkit.core import Custom, integers, reals, shaped
+from opkit.errors import InputError
+from opkit.ops.neighbor_pairs.geometry import MOST_PAIRS
+from opkit.ops.neighbor_pairs.workloads import WORKLOADS, in_order
+
+_ROOM, _CUTOFF = integers(1, MOST_PAIRS), reals()
+
+
+def _pairs(sizes: Any) -> int:
+    room: int = sizes.A * (sizes.A - 1) // 2 if sizes.every_pair else sizes.room
+    return room
+
+
+def _check(t: Any) -> None:
+    if t.sizes.P > MOST_PAIRS:
+        raise InputError(
+            f"neighbor_pairs: {t.sizes.A} atoms make more pairs than int32 can index; "
+            "set max_num_pairs to the most that may lie within the cutoff"
+        )
+
+
+def _reduce_box(t: Any) -> None:
+    if t.box_vectors is not None:
+        sides = 2.1 * t.cutoff + t.box_vectors.diagonal().abs()
+        t.box_vectors = sides.diag() + 0.45 * sides * t.box_vectors.tanh().tril(-1)
+
+
+_op = Custom(
+    __file__,
+    tensors={
+        "positions": shaped("A 3", values=reals(-20.0, 20.0)),
+        "box_vectors": shaped("3 3", optional=True, dtype="any", values=reals(-3.0, 3.0, finite=True)),
+        "batch": shaped("A", optional=True, values=integers(0, 1)),
+    },
+    scalars={
+        "cutoff": reals(0.7, 2.0, strict=False),
+        # Tests draw room for all pairs, since backends may drop different ones where there is too little.
+        "room": integers(528, 540, strict=False),
+        "every_pair": integers(0, 1),
+        "check_errors": integers(0, 0, strict=False),
+    },
+    outputs={
+        "neighbors": shaped("2 P", dtype=torch.int32),
+        "deltas": shaped("P 3"),
+        "distances": shaped("P"),
+        "count": shaped("1", dtype=torch.int32),
+    },
+    saves=["positions", "box_vectors", "neighbors"],
+    axes={"A": integers(0, 2**30), "P": _pairs},
+    check=_check,
+    drawn={"A": (12, 0, 1, 2, 33)},
+    fix_up=_reduce_box,
+    canonical=in_order,
+    workloads=WORKLOADS,
+)
+
+
+def neighbor_pairs(
+    positions: Tensor,
+    cutoff: float,
+    max_num_pairs: int = -1,
+    box_vectors: Tensor | None = None,
+    check_errors: bool = False,
+    *,
+    batch: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The pairs of atoms within `cutoff`, each once: (neighbors [2, P], deltas [P, 3], distances [P], count [1]).
+
+    neighbors[0] > neighbors[1], and delta is the first's position less the second's. Padding is -1 and NaN.
+
+    Args:
+        positions: [A, 3].
+        max_num_pairs: P. The pairs come first, and the count is the true one even if they do not fit. With -1, P is
+            A (A - 1) / 2 and the pair (i, j) has the slot i (i - 1) / 2 + j.
+        box_vectors: a periodic box [3, 3]: lower-triangular, reduced, and at least two cutoffs wide. On a GPU a bad one
+            gives the count -1.
+        check_errors: wait for the GPU, and raise for a bad box or too many pairs.
+        batch: an integer for each atom. Only atoms with the same one are paired.
+
+    >>> neighbors, _, distances, count = neighbor_pairs(torch.tensor([[0.0, 0, 0], [1, 0, 0], [2, 0, 0]]), 1.5)
+    >>> neighbors.tolist(), distances.tolist(), count.item()
+    ([[1, -1, 2], [0, -1, 1]], [1.0, nan, 1.0], 2)
+    """
+    if not 0 < _CUTOFF.accept(cutoff, "neighbor_pairs: cutoff") < math.inf:
+        raise InputError(f"neighbor_pairs: cutoff must be positive and finite, not {cutoff}")
+    room = 0 if max_num_pairs == -1 else _ROOM.accept(max_num_pairs, "neighbor_pairs: unless it is -1, max_num_pairs")
+    found: tuple[Tensor, Tensor, Tensor, Tensor]
+    found = _op(positions, box_vectors, batch, cutoff, room, int(room == 0), int(bool(check_errors)))
+    return found
+
+
+def test_a_pair_at_the_cutoff_is_kept(device: str) -> None:
+    positions = torch.tensor([[0.0, 0, 0], [3, 4, 0]], device=device)
+    for room in (-1, 1):
+        assert neighbor_pairs(positions, 5.0, room)[2].tolist() == [5.0]

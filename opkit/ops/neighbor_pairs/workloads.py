@@ -1,0 +1,41 @@
+"""The rows of `opkit bench neighbor_pairs`: uniform atoms in a periodic cube, with about 26 pairs each."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opkit
+from opkit.core import Sample, Workload, reals
+
+DENSITY, CUTOFF, ROOM_PER_ATOM = 0.1, 5.0, 30
+
+
+def in_order(neighbors: Tensor, deltas: Tensor, distances: Tensor, count: Tensor) -> tuple[Tensor, ...]:
+    order = (neighbors[0].long() << 32 | neighbors[1]).argsort(stable=True)
+    return neighbors[:, order], deltas[order], distances[order], count
+
+
+def baseline(*arguments: Any) -> tuple[Tensor, ...]:
+    with opkit.backend("reference"):
+        return opkit.neighbor_pairs(*arguments)
+
+
+def workload(atoms: int, speed_up: float) -> Workload:
+    side = (atoms / DENSITY) ** (1 / 3)
+
+    def box(device: torch.device) -> Tensor:
+        return side * torch.eye(3, device=device)
+
+    return Workload(
+        f"{atoms} atoms fp32 periodic",
+        (Sample((atoms, 3), torch.float32, reals(0, side), requires_grad=False), CUTOFF, ROOM_PER_ATOM * atoms, box),
+        baseline=baseline,
+        canonical=in_order,
+        backward=False,
+        target=(speed_up, 1.0),
+        peers=("vesin",),
+    )
+
+
+WORKLOADS = [workload(2_000, 1.0), workload(20_000, 1.5), workload(100_000, 1.0), workload(1_000_000, 2.5)]
