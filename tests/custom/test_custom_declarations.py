@@ -96,6 +96,7 @@ BAD_FOLDERS = [
     ("mod.py", 'axes={"D"', 'axes={"E"', "axes names E"),
     ("mod.py", 'drawn={"N"', 'drawn={"M"', "drawn must map some of the axes ['D', 'N']"),
     ("mod.py", "autocast=", 'saves=["totals"], autocast=', "saves names ['totals']"),
+    ("mod.py", "autocast=", 'passes_gradient={"x": "lse"}, autocast=', "its layout and dtype, not x to lse"),
     ("mod.py", "autocast=", "dtypes=[torch.int32], autocast=", "dtypes must be some of"),
     ("cpu_kernel.py", "grad_lse, x", "x", "backward must take (grad_weights, grad_lse, x, bias, scale)"),
     ("cpu_kernel.py", ".log()).squeeze(-1)", ".log())", "forward gave (3, 1) as lse, whose shape is (3,)"),

@@ -40,6 +40,7 @@ class Custom(Structured):
         check: raises for further bad arguments. It gets them and `sizes` by name, and may not read tensors' values.
         backward: computes the gradients with other ops, from the arguments of cpu_kernel.py's `backward`.
         same_gradient: maps an input to another that has the same gradient.
+        passes_gradient: maps an input to an output whose incoming gradient is the input's too, and is not copied.
         dtypes: those that the kernels are built for.
         drawn: for an axis, the sizes that tests try, the usual one first.
         fix_up: gets drawn arguments by name, and assigns tensors that satisfy a joint condition.
@@ -62,6 +63,7 @@ class Custom(Structured):
         check: Callable[[Any], None] | None = None,
         backward: Callable[..., Any] | None = None,
         same_gradient: Mapping[str, str] | None = None,
+        passes_gradient: Mapping[str, str] | None = None,
         dtypes: Sequence[torch.dtype] = abi.FLOATS,
         drawn: Mapping[str, Sequence[int]] | None = None,
         fix_up: Callable[[Any], None] | None = None,
@@ -74,6 +76,7 @@ class Custom(Structured):
         self._results, self._axes = {**outputs, **(statistics or {})}, axes or {}
         self._backward_reads = tuple(tensors if saves is None else saves)
         self._check, self._delegate, self.same_gradient = check, backward, same_gradient or {}
+        self.passes_gradient = passes_gradient or {}
         self.dtypes, self.drawn, self.fix_up, self.canonical = tuple(dtypes), drawn or {}, fix_up, canonical
         self._gpus: dict[object, Gpu] = {}
         super().__init__(file, tensors, scalars, autocast, baseline or self._plain_outputs, workloads)
@@ -109,6 +112,12 @@ class Custom(Structured):
             raise self.declaration_error(f"opkit needs the names {sorted(taken)} for itself")
         if not self.dtypes or not set(self.dtypes) <= set(abi.FLOATS):
             raise self.declaration_error(f"dtypes must be some of {abi.FLOATS}")
+        for name, output in self.passes_gradient.items():
+            pair = (declared[name], declared[output]) if name in self.tensors and output in self.outputs else ()
+            if len({(spec.layout, spec.dtype, spec.broadcasts) for spec in pair}) != 1:
+                raise self.declaration_error(
+                    f"passes_gradient must map an input to an output of its layout and dtype, not {name} to {output}"
+                )
         free = set(self.signature.axes) - set(self.signature.derived)
         if not all(axis in free and sizes for axis, sizes in self.drawn.items()):
             raise self.declaration_error(f"drawn must map some of the axes {sorted(free)} to sizes")
@@ -254,6 +263,17 @@ class Custom(Structured):
         with use_backend(backend), without_autocast():
             returned = self._delegate(*self._backward_arguments(grads, saved, resolved), *scalars)
             return self._summed(returned, wanted, resolved.device)
+
+    def gradients(
+        self, compute: Callable[[Wanted], Gradients], grads: Tensors, wanted: Wanted, scalars: Scalars
+    ) -> Gradients:
+        if not self.passes_gradient:
+            return super().gradients(compute, grads, wanted, scalars)
+        specs = dict(zip(self.tensors, wanted, strict=True))
+        passed = {name: grads[self.outputs.index(out)] for name, out in self.passes_gradient.items() if specs[name]}
+        others = [None if name in passed else spec for name, spec in specs.items()]
+        found = super().gradients(compute, grads, others, scalars)
+        return [passed.get(name, gradient) for name, gradient in zip(specs, found, strict=True)]
 
     def _gradient_targets(self, saved: Tensors, wanted: Wanted) -> dict[str, Target]:
         named, device = dict(zip(self.saves, saved, strict=False)), next(t.device for t in saved if t is not None)

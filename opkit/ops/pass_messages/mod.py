@@ -25,6 +25,7 @@ _op = Custom(
     axes={"A": integers(0, MOST_ATOMS)},
     saves=["neighbors"],
     backward=_backward,
+    passes_gradient={"states": "out"},
     drawn={"P": (11, 0, 1, 300), "A": (3, 0, 1, 40), "F": (4, 0, 1, 6)},
     autocast="float32",
     workloads=WORKLOADS,
