@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opkit.compat import cuequivariance, deepspeed, openfold, protenix
+    from opkit.compat import cuequivariance, deepspeed, nnpops, openfold, protenix
 
-__all__ = ["cuequivariance", "deepspeed", "openfold", "protenix"]
+__all__ = ["cuequivariance", "deepspeed", "nnpops", "openfold", "protenix"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -23,7 +23,7 @@ struct Place {
   }
 };
 
-// The ends of `Count` pairs from `start` on. Both are `nobody` beyond the `left` that exist, and where either is no atom.
+// The ends of `Count` pairs from `start` on. Both are `nobody` if either is no atom, and after `left` pairs.
 template <int Count> struct Ends {
   int first[Count], second[Count];
 

@@ -6,11 +6,6 @@ using namespace opkit::messages;
 
 constexpr int widest_pack = pack_size<Real>;
 
-template <class Value, int N> OPKIT_INLINE void add_to(Real (&total)[N], const Pack<Value, N>& pack) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) total[i] += pack[i];
-}
-
 // A thread walks `run` pairs. L2's atomics set the pace, so it sums in registers while the first end stays the same.
 OPKIT_KERNEL(pass_messages_forward)(AnyView<2> neighbors, View<const T, 2> messages, View<Real, 2> sums, int64 pairs,
                                     int atoms, int64 width, int pack, int run, int directed) {
@@ -66,7 +61,9 @@ template <int N, class Row> OPKIT_INLINE void add_rows(Real (&total)[N], int64 b
     for (int k = 0; k < batch; ++k) loaded[k] = row(min(start + k, stop - 1));
 #pragma unroll
     for (int k = 0; k < batch; ++k) {
-      if (start + k < stop) add_to(total, loaded[k]);
+      if (start + k >= stop) break;
+#pragma unroll
+      for (int i = 0; i < N; ++i) total[i] += loaded[k][i];
     }
   }
 }
