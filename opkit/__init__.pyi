@@ -1,5 +1,7 @@
 # Written by `python -m scripts.write_stub`.
 # isort: skip_file
+# ruff: noqa: E501
+# fmt: off
 from opkit.errors import OpkitError as OpkitError
 from opkit.ops.abs.mod import abs as abs
 from opkit.ops.add.mod import add as add

@@ -13,7 +13,7 @@ def stub() -> str:
     sources |= {name: "opkit" for name in ("compat", "nn", "testing") if name in opkit.RESERVED_NAMES}
     imports = [f"from {module} import {name} as {name}\n" for name, module in sorted(sources.items())]
     return (
-        "# Written by `python -m scripts.write_stub`.\n# isort: skip_file\n"
+        "# Written by `python -m scripts.write_stub`.\n# isort: skip_file\n# ruff: noqa: E501\n# fmt: off\n"
         + "".join(imports)
         + "\n__version__: str\nRESERVED_NAMES: frozenset[str]\n_EXPORTS: dict[str, str]\n"
         + "\ndef _op_names() -> list[str]: ...\n"

@@ -222,3 +222,13 @@ def test_over_2_to_the_31_elements(either_mode):
     assert out[-2:].T.tolist() == [[3, 6]] * width and not out[:-2].any()
     out = gather_messages(neighbors, values)
     assert out[-1].tolist() == [3] * width and not out[:-1].any()
+
+
+def test_wide_rows_go_in_slabs(kernel_device, monkeypatch):
+    monkeypatch.setattr("opkit.ops.pass_messages.tiling.CACHED_BYTES", 0)
+    monkeypatch.setattr("opkit.ops.pass_messages.tiling.SLAB_BYTES", 5 * 128)
+    neighbors = torch.randint(5, (2, 9), device=kernel_device)
+    messages, states = (torch.randn(rows, 70, device=kernel_device) for rows in (9, 5))
+    expected = states.index_add(0, neighbors[0], messages).index_add(0, neighbors[1], messages)
+    torch.testing.assert_close(pass_messages(neighbors, messages, states), expected)
+    torch.testing.assert_close(gather_messages(neighbors, states), states[neighbors].sum(0))

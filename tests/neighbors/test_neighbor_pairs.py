@@ -88,6 +88,13 @@ def test_atoms_that_are_not_finite_are_in_no_pair(device, box):
     assert positions.grad.isfinite().all()
 
 
+def test_a_dense_cloud_among_lone_atoms_with_and_without_room(device):
+    positions = torch.cat([50 * torch.randn(300, 3), torch.rand(60, 3)]).to(device)
+    assert_as_brute_force(positions, 1.0)
+    cut_short = pairs_of(positions, 1.0, 1000)
+    assert listed(*cut_short).items() < brute_force(positions, 1.0).items()
+
+
 def test_a_dense_cloud_is_searched_in_pieces(monkeypatch):
     monkeypatch.setattr(cells, "_ATOMS", 50)
     monkeypatch.setattr(cells, "_CANDIDATES", 100)

@@ -10,4 +10,4 @@ RUN = 8  # pairs for a thread
 
 def forward(gpu: Gpu, t: Call) -> None:
     pack = tiling.pack_size(16 // gpu.dtype.itemsize, t.states)
-    tiling.walk_pairs(gpu, FORWARD, (t.neighbors, t.states, t.out), t.sizes.A, pack, RUN, t.directed)
+    tiling.walk_pairs(gpu, FORWARD, (t.neighbors, t.states, t.out), t.states, pack, RUN, t.directed)

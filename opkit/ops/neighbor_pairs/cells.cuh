@@ -36,34 +36,36 @@ struct Grid {
   double counts[3], to_cells[3][3];
   float edges[3][3];          // of a cell, in cutoffs
   float surely_in, maybe_in;  // squared distances between which the exact formula decides
-  Real box[3][3];
-  bool periodic, valid;
+  Space space;
+  bool valid;
 
-  OPKIT_INLINE void measure(const System& system, Real cutoff) {
-    periodic = system.periodic, valid = system.is_valid(cutoff);
+  OPKIT_INLINE void measure(const Space& given, Real cutoff) {
+    const bool periodic = given.periodic;
+    space = given, valid = given.is_valid(cutoff);
     double m[3][3], doubt = 1e-3;
+#pragma unroll
     for (int i = 0; i < 9; ++i) {
-      box[i / 3][i % 3] = system.box[i / 3][i % 3];
-      m[i / 3][i % 3] = periodic ? box[i / 3][i % 3] : i % 4 == 0;
+      m[i / 3][i % 3] = periodic ? given.box[i / 3][i % 3] : i % 4 == 0;
       if (periodic) doubt += 0x1p-22 * fabs(m[i / 3][i % 3]) / cutoff;  // an image's rounding grows with the box
     }
     const double x = 1 / m[0][0], y = 1 / m[1][1], z = 1 / m[2][2], width = cutoff * (1 + 2 * doubt);
     const double inverse[3][3] = {
         {x, 0, 0}, {-m[1][0] * x * y, y, 0}, {(m[1][0] * m[2][1] * y - m[2][0]) * x * z, -m[2][1] * y * z, z}};
+#pragma unroll
     for (int k = 0; k < 3; ++k) {
       const double height =
           rsqrt(inverse[0][k] * inverse[0][k] + inverse[1][k] * inverse[1][k] + inverse[2][k] * inverse[2][k]);
       counts[k] = periodic ? fmax(floor(height / width), 1.0) : 1 / width;
-      for (int j = 0; j < 3; ++j)
-        to_cells[j][k] = inverse[j][k] * counts[k], edges[k][j] = m[k][j] / (counts[k] * cutoff);
+      const double to_edge = 1 / (counts[k] * cutoff);
+#pragma unroll
+      for (int j = 0; j < 3; ++j) to_cells[j][k] = inverse[j][k] * counts[k], edges[k][j] = m[k][j] * to_edge;
     }
     surely_in = doubt < 1 ? (1 - doubt) * (1 - doubt) : -1, maybe_in = (1 + doubt) * (1 + doubt);
   }
 
   // False for an atom that is in no pair.
-  OPKIT_INLINE bool locate(View<const Storage, 2> positions, AnyView<1> batch, int atom, Cell& cell,
-                           Placed& placed) const {
-    const double position[3] = {positions.load(atom, 0), positions.load(atom, 1), positions.load(atom, 2)};
+  OPKIT_INLINE bool locate(const Point& point, AnyView<1> batch, int atom, Cell& cell, Placed& placed) const {
+    const double position[3] = {point[0], point[1], point[2]};
     bool finite = valid;
     cell.batch = batch ? batch.load<int64>(atom) : 0, placed = {{}, atom};
 #pragma unroll
@@ -75,14 +77,14 @@ struct Grid {
       finite &= fabs(along) < infinity<double>();
 #pragma unroll
       for (int j = 0; j < 3; ++j) placed.offset[j] += float(along - whole) * edges[k][j];
-      if (periodic && (whole < 0 || whole >= counts[k])) whole = wrapped(fmod(whole, counts[k]), k);
+      if (space.periodic && (whole < 0 || whole >= counts[k])) whole = wrapped(fmod(whole, counts[k]), k);
       cell.at[k] = whole == 0 ? 0 : whole;  // -0 would have another hash
     }
     return finite;
   }
 
   OPKIT_INLINE double wrapped(double whole, int k) const {
-    return !periodic ? whole : whole < 0 ? whole + counts[k] : whole >= counts[k] ? whole - counts[k] : whole;
+    return !space.periodic ? whole : whole < 0 ? whole + counts[k] : whole >= counts[k] ? whole - counts[k] : whole;
   }
 };
 
@@ -100,64 +102,6 @@ struct Table {
   }
 
   OPKIT_INLINE int start(unsigned slot) const { return slot ? sizes[slot - 1] : 0; }
-};
-
-// One atom's view of `count` of the 27 cells around it.
-struct Search {
-  const Grid& grid;
-  Table table;
-  const Cell* __restrict__ cells;
-  const Placed* __restrict__ sorted;
-  View<const Storage, 2> positions;
-  Real cutoff;
-
-  // Another image of the same atom is at least two cutoffs away, and is judged where it is met.
-  // It is rare, so one copy of its code serves all.
-  __device__ __noinline__ static bool decide(View<const Storage, 2> positions, const Grid& grid, Real cutoff, int first,
-                                             int second, float x, float y, float z) {
-    const Separation s = System(positions, grid.periodic, grid.box).between(first, second);
-    x -= s.delta[0] / cutoff, y -= s.delta[1] / cutoff, z -= s.delta[2] / cutoff;
-    return s.distance <= cutoff && x * x + y * y + z * z < 1;
-  }
-
-  // Calls `visit(second)` for each neighbour with a smaller index.
-  template <class Visit> OPKIT_INLINE void each_neighbor(const Placed& own, int from, int count, Visit visit) const {
-    const Cell home = cells[own.atom];
-    const float surely_in = grid.surely_in, maybe_in = grid.maybe_in;
-    for (int around = from; around < from + count; ++around) {
-      const int steps[3] = {around % 3 - 1, around / 3 % 3 - 1, around / 9 - 1};
-      Cell cell = home;
-      float offset[3] = {own.offset[0], own.offset[1], own.offset[2]};
-#pragma unroll
-      for (int k = 0; k < 3; ++k) {
-        cell.at[k] = grid.wrapped(home.at[k] + steps[k], k);
-#pragma unroll
-        for (int j = 0; j <= k; ++j) offset[j] -= steps[k] * grid.edges[k][j];
-      }
-      int start, end;
-      table.probe(cell, [&](unsigned slot) {
-        const int owner = table.owners[slot];
-        start = table.start(slot), end = table.sizes[slot];
-        return !owner || cells[owner - 1] == cell;
-      });
-      const auto try_one = [&](const Placed& other, bool exists) {
-        const float x = offset[0] - other.offset[0], y = offset[1] - other.offset[1], z = offset[2] - other.offset[2];
-        const float square = x * x + y * y + z * z;
-        bool close = exists & (other.atom < own.atom) & (square <= maybe_in);
-        if (close & (square > surely_in)) close = decide(positions, grid, cutoff, own.atom, other.atom, x, y, z);
-        if (close) visit(other.atom);
-      };
-      // `sorted` has room after its end. A cell's atoms are in order, so the rest of it can be skipped.
-      for (int place = start; place < end; place += variant::batch) {
-        Placed others[variant::batch];
-#pragma unroll
-        for (int i = 0; i < variant::batch; ++i) others[i] = sorted[place + i];
-#pragma unroll
-        for (int i = 0; i < variant::batch; ++i) try_one(others[i], place + i < end);
-        if (others[variant::batch - 1].atom >= own.atom) break;
-      }
-    }
-  }
 };
 
 }  // namespace neighbors

@@ -15,8 +15,10 @@ BACKWARD = "neighbor_pairs_backward"
 
 THREADS, SEARCH_THREADS = 256, 128
 GRID_BYTES = 256
-BATCH = 4  # candidates that a thread loads at once
-SEARCHES_PER_MULTIPROCESSOR = 1024  # with fewer atoms, each one's 27 cells are shared among several threads
+LANE_CANDIDATES, LANE_PAIRS = 4, 4
+TEAM_SIZES = (32, 8, 4)  # the largest that gives this many warps to a multiprocessor
+TEAMS_PER_MULTIPROCESSOR = 32
+NOTED_SHARES = 3  # the first search notes this many times an atom's share of the list, so a second is rarely needed
 BLOCKS_PER_MULTIPROCESSOR = 32
 
 
@@ -26,17 +28,20 @@ def _pointers(names: str) -> dict[str, Any]:
 
 _SYSTEM = {"positions": view(2), "box": any_view(2), "batch": any_view(1), "cutoff": real}
 _TABLE = {**_pointers("owners sizes"), "slots": int64}
-_PARTS = {"atoms": int32, "parts": int32}
+_TEAMS = _pointers("teams team_count")
+_NOTES = {**_pointers("found notes"), "noted": int32}
 _LISTS = {**_pointers("indices deltas distances"), "room": int64, "count": pointer}
 KERNELS = {
-    "neighbor_pairs_insert": {**_SYSTEM, "atoms": int32, **_TABLE, **_pointers("grid cells placed homes")},
-    "neighbor_pairs_group": {**_pointers("homes ends"), "atoms": int32, "grouped": pointer},
-    "neighbor_pairs_sort": {**_pointers("homes ends grouped placed"), **_PARTS, **_pointers("sorted found")},
-    "neighbor_pairs_search": (
-        {"positions": view(2), "cutoff": real, "grid": pointer, **_TABLE}
-        | {**_pointers("cells sorted found seconds"), "room": int64}
+    "neighbor_pairs_insert": {**_SYSTEM, "atoms": int32, **_TABLE, **_pointers("grid cells points placed homes")},
+    "neighbor_pairs_group": {**_pointers("homes ends"), "atoms": int32, **_pointers("grouped found")},
+    "neighbor_pairs_sort": (
+        {**_pointers("homes ends"), "slots": int64, **_pointers("grouped placed sorted"), "team_size": int32, **_TEAMS}
     ),
-    "neighbor_pairs_measure": {"positions": view(2), **_pointers("grid found"), **_PARTS, **_LISTS},
+    FORWARD: (
+        {"cutoff": real, "grid": pointer, **_TABLE, **_pointers("cells points sorted"), **_TEAMS, **_NOTES}
+        | {"seconds": pointer, "room": int64}
+    ),
+    "neighbor_pairs_measure": {**_pointers("grid points"), **_NOTES, "atoms": int32, "span": int32, **_LISTS},
     "neighbor_pairs_every": {**_SYSTEM, **_LISTS},
     BACKWARD: (
         {"positions": view(2), "box": any_view(2), "indices": view(2, torch.int32), "grad_deltas": view(2)}
@@ -46,36 +51,44 @@ KERNELS = {
 
 
 def variants(dtype: torch.dtype) -> list[Variant]:
-    return [Variant("", {"batch": BATCH})]
+    return [Variant("", {"lane_candidates": LANE_CANDIDATES, "lane_pairs": LANE_PAIRS})]
 
 
-def _blocks(gpu: Gpu, threads: int) -> int:
-    """For a kernel that loops. One block at least, as it also writes the count."""
-    return min(max(ceil_div(threads, THREADS), 1), BLOCKS_PER_MULTIPROCESSOR * gpu.limits.multiprocessors)
+def _blocks(gpu: Gpu, threads: int, most: int = BLOCKS_PER_MULTIPROCESSOR) -> int:
+    """For a kernel that loops. One block at least, as it may have more to write."""
+    return min(max(ceil_div(threads, THREADS), 1), most * gpu.limits.multiprocessors)
 
 
 def _cell_list(gpu: Gpu, t: Call, lists: tuple[Any, ...]) -> None:
     atoms, room, slots = t.sizes.A, t.sizes.P, 2 * t.sizes.A + 1
-    wanted = SEARCHES_PER_MULTIPROCESSOR * gpu.limits.multiprocessors
-    parts = next((parts for parts in (1, 3) if atoms * parts >= wanted), 9)
-    owners, sizes = gpu.scratch((2, slots), torch.int32, zero=True)
-    grid, cells, placed, homes, grouped, ordered = (
-        gpu.scratch(size, torch.uint8)
-        for size in (GRID_BYTES, 32 * atoms, 16 * atoms, 8 * atoms, 4 * atoms, 16 * (atoms + BATCH))
+    wanted = TEAMS_PER_MULTIPROCESSOR * gpu.limits.multiprocessors
+    team_size = next((size for size in TEAM_SIZES if atoms >= size * wanted), TEAM_SIZES[-1])
+    noted = min(ceil_div(NOTED_SHARES * room, 8 * max(atoms, 1)) * 8, atoms)  # whole sectors
+    owners, sizes, team_count = gpu.scratch(2 * slots + 1, torch.int32, zero=True).split_with_sizes([slots, slots, 1])
+    grid, found = gpu.scratch(GRID_BYTES, torch.uint8), gpu.scratch(atoms, torch.int64)
+    cells, points, placed, homes, grouped, ordered, teams, notes = (
+        gpu.scratch(atoms * size, torch.uint8) for size in (32, 4 * gpu.real.itemsize, 16, 8, 4, 16, 8, 4 * noted)
     )
-    found, blocks = gpu.scratch(atoms * parts, torch.int64), max(ceil_div(atoms, THREADS), 1)
+
+    def launch(name: str, blocks: int, *arguments: Any, threads: int = THREADS) -> None:
+        gpu.launch(f"neighbor_pairs_{name}", blocks, threads, *arguments)
 
     system, table = (t.positions, t.box_vectors, t.batch, t.cutoff), (owners, sizes, slots)
-    gpu.launch("neighbor_pairs_insert", blocks, THREADS, *system, atoms, *table, grid, cells, placed, homes)
+    # Each block first works out the grid, so there are no more than run at once.
+    launch("insert", _blocks(gpu, atoms, 3), *system, atoms, *table, grid, cells, points, placed, homes)
     sizes.cumsum_(0)
-    gpu.launch("neighbor_pairs_group", blocks, THREADS, homes, sizes, atoms, grouped)
-    gpu.launch("neighbor_pairs_sort", blocks, THREADS, homes, sizes, grouped, placed, atoms, parts, ordered, found)
-    search = FORWARD, (ceil_div(atoms, SEARCH_THREADS), parts), SEARCH_THREADS, t.positions, t.cutoff, grid, *table
-    gpu.launch(*search, cells, ordered, found, None, room)
+    launch("group", ceil_div(atoms, THREADS), homes, sizes, atoms, grouped, found)
+    launch(
+        "sort", ceil_div(atoms, THREADS), homes, sizes, slots, grouped, placed, ordered, team_size, teams, team_count
+    )
+    search = t.cutoff, grid, *table, cells, points, ordered, teams, team_count, found, notes, noted
+    blocks = _blocks(gpu, 32 * atoms)
+    launch("search", blocks, *search, None, room, threads=SEARCH_THREADS)
     found.cumsum_(0)
-    gpu.launch(*search, cells, ordered, found, t.neighbors[1], room)
-    blocks = _blocks(gpu, max(32 * atoms, room))
-    gpu.launch("neighbor_pairs_measure", blocks, THREADS, t.positions, grid, found, atoms, parts, *lists)
+    if noted < atoms:
+        launch("search", blocks, *search, t.neighbors[1], room, threads=SEARCH_THREADS)
+    blocks = _blocks(gpu, max(32 * atoms // team_size, room // 32))
+    launch("measure", blocks, grid, points, found, notes, noted, atoms, team_size, *lists)
 
 
 def forward(gpu: Gpu, t: Call) -> None:

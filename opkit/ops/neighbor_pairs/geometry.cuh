@@ -9,6 +9,8 @@ using namespace opkit;
 using config::Real;
 using config::Storage;
 
+constexpr int threads = 256;
+
 OPKIT_INLINE float product(float a, float b) { return __fmul_rn(a, b); }
 OPKIT_INLINE double product(double a, double b) { return __dmul_rn(a, b); }
 
@@ -16,24 +18,25 @@ struct Separation {
   Real delta[3], images[3], distance;
 };
 
-struct System {
-  View<const Storage, 2> positions;
+// A position that one access loads.
+using Point = Pack<Real, 4>;
+
+OPKIT_INLINE Point point_of(View<const Storage, 2> positions, int atom) {
+  return {{positions.load(atom, 0), positions.load(atom, 1), positions.load(atom, 2), 0}};
+}
+
+struct Space {
   bool periodic;
   Real box[3][3];
 
-  OPKIT_INLINE System(View<const Storage, 2> positions, AnyView<2> vectors) : positions(positions), periodic(vectors) {
+  OPKIT_INLINE static Space of(AnyView<2> vectors) {
+    Space space{bool(vectors)};
     Fetched entries[9];
 #pragma unroll
-    for (int i = 0; i < 9; ++i) entries[i] = periodic ? vectors.fetch(i / 3, i % 3) : Fetched::of(0);
+    for (int i = 0; i < 9; ++i) entries[i] = vectors ? vectors.fetch(i / 3, i % 3) : Fetched::of(0);
 #pragma unroll
-    for (int i = 0; i < 9; ++i) box[i / 3][i % 3] = entries[i].value();
-  }
-
-  // From the box that an earlier kernel stored.
-  OPKIT_INLINE System(View<const Storage, 2> positions, bool periodic, const Real (&vectors)[3][3])
-      : positions(positions), periodic(periodic) {
-#pragma unroll
-    for (int i = 0; i < 9; ++i) box[i / 3][i % 3] = vectors[i / 3][i % 3];
+    for (int i = 0; i < 9; ++i) space.box[i / 3][i % 3] = entries[i].value();
+    return space;
   }
 
   OPKIT_INLINE bool is_valid(Real cutoff) const {
@@ -44,10 +47,10 @@ struct System {
     return valid || !periodic;
   }
 
-  OPKIT_INLINE Separation between(int first, int second) const {
+  OPKIT_INLINE Separation between(const Point& first, const Point& second) const {
     Separation s;
 #pragma unroll
-    for (int k = 0; k < 3; ++k) s.delta[k] = positions.load(first, k) - positions.load(second, k), s.images[k] = 0;
+    for (int k = 0; k < 3; ++k) s.delta[k] = first[k] - second[k], s.images[k] = 0;
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis) {
       // Most pairs do not cross the boundary, and are spared the division.
@@ -69,17 +72,20 @@ struct Pairs {
   int64 room;
 
   // A warp writes the `count` slots from `start` on, one a lane. Deltas change lanes, so that stores are whole lines.
-  OPKIT_INLINE void write(int64 start, int count, int first, const Separation& s) const {
-    __shared__ Real staged[8][3 * warp_size];
+  OPKIT_INLINE void write(int64 start, int count, int first, int second, const Separation& s) const {
+    __shared__ Real staged[threads / warp_size][3 * warp_size];
     Real* const own = staged[threadIdx.x / warp_size];
     const int lane = threadIdx.x % warp_size;
-    if (lane < count) neighbors[start + lane] = first, distances[start + lane] = narrow<Storage>(s.distance);
+    if (lane < count) {
+      neighbors[start + lane] = first, neighbors[room + start + lane] = second;
+      distances[start + lane] = narrow<Storage>(s.distance);
+    }
 #pragma unroll
     for (int k = 0; k < 3; ++k) own[3 * lane + k] = s.delta[k];
     __syncwarp();
 #pragma unroll
-    for (int i = lane; i < 3 * warp_size; i += warp_size)
-      if (i < 3 * count) deltas[3 * start + i] = narrow<Storage>(own[i]);
+    for (int k = 0; k < 3; ++k)
+      if (const int i = k * warp_size + lane; i < 3 * count) deltas[3 * start + i] = narrow<Storage>(own[i]);
     __syncwarp();
   }
 

@@ -90,9 +90,10 @@ def neighbor_pairs(
     if not 0 < _CUTOFF.accept(cutoff, "neighbor_pairs: cutoff") < math.inf:
         raise InputError(f"neighbor_pairs: cutoff must be positive and finite, not {cutoff}")
     room = 0 if max_num_pairs == -1 else _ROOM.accept(max_num_pairs, "neighbor_pairs: unless it is -1, max_num_pairs")
-    found: tuple[Tensor, Tensor, Tensor, Tensor]
-    found = _op(positions, box_vectors, batch, cutoff, room, int(room == 0), int(bool(check_errors)))
-    return found
+    neighbors, deltas, distances, count = _op(
+        positions, box_vectors, batch, cutoff, room, int(room == 0), int(bool(check_errors))
+    )
+    return neighbors, deltas, distances, count
 
 
 def test_a_pair_at_the_cutoff_is_kept(device: str) -> None:

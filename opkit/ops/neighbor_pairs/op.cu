@@ -1,106 +1,135 @@
-#include "cells.cuh"
+#include "search.cuh"
 
 using namespace neighbors;
 
-constexpr int threads = 256;
 constexpr unsigned no_slot = ~0u;
 static_assert(sizeof(Grid) <= 256, "GRID_BYTES in cuda_kernel.py");
 
 OPKIT_INLINE int64 thread_index() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
+OPKIT_INLINE int64 thread_count() { return int64(gridDim.x) * blockDim.x; }
 
 // Finds each atom's slot, and gives it some rank among that slot's atoms.
 OPKIT_KERNEL(neighbor_pairs_insert)
 (View<const Storage, 2> positions, AnyView<2> box, AnyView<1> batch, Real cutoff, int atoms, int* owners, int* sizes,
- int64 slots, Grid* stored_grid, Cell* cells, Placed* placed, uint2* homes) {
+ int64 slots, Grid* stored_grid, Cell* cells, Point* points, Placed* placed, uint2* homes) {
   __shared__ Grid grid;
   if (threadIdx.x == 0) {
-    grid.measure(System(positions, box), cutoff);
+    grid.measure(Space::of(box), cutoff);
     if (blockIdx.x == 0) *stored_grid = grid;
   }
   __syncthreads();
+  for (int64 atom = thread_index(); atom < atoms; atom += thread_count()) {
+    const Point point = point_of(positions, atom);
+    Cell cell;
+    Placed own;
+    point.store_global(points[atom].words);
+    if (!grid.locate(point, batch, atom, cell, own)) {
+      homes[atom] = {no_slot, 0};
+      continue;
+    }
+    cells[atom] = cell, placed[atom] = own;
+    const unsigned slot = Table{owners, sizes, unsigned(slots)}.probe(cell, [&](unsigned slot) {
+      const int owner = atomicCAS(owners + slot, 0, int(atom) + 1) - 1;
+      Cell owned;  // worked out again, as the owner may not have stored it yet
+      return owner < 0 || (grid.locate(point_of(positions, owner), batch, owner, owned, own), owned == cell);
+    });
+    homes[atom] = {slot, unsigned(atomicAdd(sizes + slot, 1))};
+  }
+}
+
+OPKIT_KERNEL(neighbor_pairs_group)(const uint2* homes, const int* ends, int atoms, int* grouped, int64* found) {
   const int64 atom = thread_index();
   if (atom >= atoms) return;
-  Cell cell;
-  Placed own;
-  if (!grid.locate(positions, batch, atom, cell, own)) {
-    homes[atom] = {no_slot, 0};
-    return;
-  }
-  cells[atom] = cell, placed[atom] = own;
-  const unsigned slot = Table{owners, sizes, unsigned(slots)}.probe(cell, [&](unsigned slot) {
-    const int owner = atomicCAS(owners + slot, 0, int(atom) + 1);
-    Cell owned;  // worked out again, as the owner may not have stored it yet
-    return !owner || (grid.locate(positions, batch, owner - 1, owned, own), owned == cell);
-  });
-  homes[atom] = {slot, unsigned(atomicAdd(sizes + slot, 1))};
+  if (homes[atom].x == no_slot)
+    found[atom] = 0;
+  else
+    grouped[ends[homes[atom].x] - 1 - homes[atom].y] = atom;
 }
 
-OPKIT_KERNEL(neighbor_pairs_group)(const uint2* homes, const int* ends, int atoms, int* grouped) {
-  const int64 atom = thread_index();
-  if (atom < atoms && homes[atom].x != no_slot) grouped[ends[homes[atom].x] - 1 - homes[atom].y] = atom;
-}
-
-// Puts each cell's atoms in the order of their indices.
+// Puts each cell's atoms in the order of their indices, and lists the teams.
 OPKIT_KERNEL(neighbor_pairs_sort)
-(const uint2* homes, int* ends, const int* grouped, const Placed* placed, int atoms, int parts, Placed* sorted,
- int64* found) {
-  const int64 atom = thread_index();
-  if (atom >= atoms) return;
-  const unsigned slot = homes[atom].x;
-  if (slot == no_slot) {
-    for (int part = 0; part < parts; ++part) found[atom * parts + part] = 0;
-    return;
-  }
-  const int start = Table{nullptr, ends}.start(slot), end = ends[slot];
-  int place = start;
-  for (int other = start; other < end; ++other) place += grouped[other] < atom;
-  sorted[place] = placed[atom];
-}
-
-// The grid's y splits the 27 cells into parts. Without `seconds` this counts each atom's and part's pairs into `found`.
-// With it, `found` holds their running sums, and this lists the second atoms.
-OPKIT_KERNEL(neighbor_pairs_search, 128)
-(View<const Storage, 2> positions, Real cutoff, const Grid* __restrict__ grid, int* owners, int* ends, int64 slots,
- const Cell* cells, const Placed* sorted, int64* found, int* seconds, int64 room) {
+(const uint2* homes, int* ends, int64 slots, const int* grouped, const Placed* placed, Placed* sorted, int team_size,
+ Team* teams, int* team_count) {
   if (thread_index() >= ends[slots - 1]) return;
-  const Search search{*grid, {owners, ends, unsigned(slots)}, cells, sorted, positions, cutoff};
-  const Placed own = sorted[thread_index()];
-  const int64 part = int64(own.atom) * gridDim.y + blockIdx.y;
-  int64 start = 0;
-  int free = 0, count = 0;
-  if (seconds) {
-    start = part ? found[part - 1] : 0;
-    if (min(found[part], room) <= start) return;
-    free = min(found[part], room) - start;
-  }
-  const int cells_each = 27 / gridDim.y;
-  search.each_neighbor(own, blockIdx.y * cells_each, cells_each, [&](int second) {
-    if (count < free) seconds[start + count] = second;
-    ++count;
-  });
-  if (!seconds) found[part] = count;
+  const int atom = grouped[thread_index()], slot = homes[atom].x, start = Table{nullptr, ends}.start(slot),
+            end = ends[slot];
+  const Placed own = placed[atom];
+  int rank = 0;
+  for (int other = start; other < end; ++other) rank += grouped[other] < atom;
+  sorted[start + rank] = own;
+  if (rank % team_size == 0) teams[atomicAdd(team_count, 1)] = {start + rank, min(team_size, end - start - rank)};
 }
 
-// A warp completes one atom's pairs. Then all pad the rest.
+// An atom's slots in the list, from the running sums of `found`.
+struct Slots {
+  int64 start, end;
+
+  OPKIT_INLINE Slots(const int64* sums, int atom) : start(atom ? sums[atom - 1] : 0), end(sums[atom]) {}
+};
+
+// Without `seconds`, this counts each atom's neighbours into `found`, and notes the first `noted` of them. With it,
+// `found` holds the running sums, and the atoms that have more neighbours get theirs straight into the list.
+OPKIT_KERNEL(neighbor_pairs_search, search_threads)
+(Real cutoff, const Grid* __restrict__ grid, int* owners, int* ends, int64 slots, const Cell* cells,
+ const Point* points, const Placed* sorted, const Team* teams, const int* team_count, int64* found, int* notes,
+ int noted, int* seconds, int64 room) {
+  const Search search{*grid, {owners, ends, unsigned(slots)}, cells, sorted, points, cutoff};
+  const int lane = threadIdx.x % warp_size;
+  for (int64 index = thread_index() / warp_size; index < *team_count; index += thread_count() / warp_size) {
+    const Team team = teams[index];
+    const Placed member = sorted[team.place + min(lane, team.size - 1)];
+    Listing listing{notes + int64(member.atom) * noted, unsigned(noted)};
+    if (seconds) {
+      const Slots own(found, member.atom);
+      const bool lacks = own.end - own.start > noted && own.start < room;
+      listing = lacks ? Listing{seconds + own.start, unsigned(min(own.end, room) - own.start)} : Listing{};
+      if (!__any_sync(~0u, lacks)) continue;
+    }
+    const int count = search.run(team.size, member, listing);
+    if (!seconds && lane < team.size) found[member.atom] = count;
+  }
+}
+
+// A warp completes the pairs of `span` atoms, one slot a lane. Then all pad the rest.
 OPKIT_KERNEL(neighbor_pairs_measure, threads)
-(View<const Storage, 2> positions, const Grid* __restrict__ grid, const int64* found, int atoms, int parts,
- int* indices, Storage* deltas, Storage* distances, int64 room, int* count) {
+(const Grid* __restrict__ grid, const Point* points, const int64* found, const int* notes, int noted, int atoms,
+ int span, int* indices, Storage* deltas, Storage* distances, int64 room, int* count) {
+  constexpr int batch = variant::lane_pairs;  // whose loads overlap
   const Pairs pairs{indices, deltas, distances, room};
-  const System system(positions, grid->periodic, grid->box);
-  const int64 total = atoms ? found[int64(atoms) * parts - 1] : 0, warps = int64(gridDim.x) * (threads / warp_size);
+  const Space space = grid->space;
+  const int64 total = atoms ? found[atoms - 1] : 0;
   const int lane = threadIdx.x % warp_size;
   if (thread_index() == 0) *count = grid->valid ? min(total, int64(0x7fffffff)) : -1;
-  for (int64 atom = thread_index() / warp_size; atom < atoms; atom += warps) {
-    const int64 end = min(found[(atom + 1) * parts - 1], room);
-    for (int64 start = atom ? found[atom * parts - 1] : 0; start < end; start += warp_size) {
-      const int second = start + lane < end ? indices[room + start + lane] : atom;
-      pairs.write(start, min(end - start, int64(warp_size)), atom, system.between(atom, second));
+  for (int64 base = thread_index() / warp_size * span; base < atoms; base += thread_count() / warp_size * span) {
+    const Slots own(found, min(base + min(lane, span - 1), int64(atoms - 1)));
+    const unsigned own_start = min(own.start, room), own_end = min(own.end, room);
+    const unsigned were_noted = __ballot_sync(~0u, own.end - own.start <= noted),
+                   end = __shfl_sync(~0u, own_end, warp_size - 1);
+    for (unsigned start = __shfl_sync(~0u, own_start, 0); start < end; start += batch * warp_size) {
+      int firsts[batch], seconds[batch];
+      Point ends[batch][2];
+#pragma unroll
+      for (int i = 0; i < batch; ++i) {
+        const unsigned slot = start + i * warp_size + lane;
+        const int owner = first_lane_over(own_end, min(slot, end - 1)),
+                  rank = slot - __shfl_sync(~0u, own_start, owner);
+        firsts[i] = seconds[i] = base + owner;
+        if (slot < end)
+          seconds[i] = *(were_noted >> owner & 1 ? notes + int64(firsts[i]) * noted + rank : indices + room + slot);
+      }
+#pragma unroll
+      for (int i = 0; i < batch; ++i) ends[i][0] = points[firsts[i]], ends[i][1] = points[seconds[i]];
+#pragma unroll
+      for (int i = 0; i < batch; ++i) {
+        const unsigned from = start + i * warp_size;
+        if (from < end)
+          pairs.write(from, min(end - from, unsigned(warp_size)), firsts[i], seconds[i],
+                      space.between(ends[i][0], ends[i][1]));
+      }
     }
   }
-  for (int64 start = total + thread_index() - lane; start < room; start += warps * warp_size) {
-    pairs.write(start, min(room - start, int64(warp_size)), -1, Pairs::padding());
-    if (start + lane < room) indices[room + start + lane] = -1;
-  }
+  for (int64 start = total + thread_index() - lane; start < room; start += thread_count())
+    pairs.write(start, min(room - start, int64(warp_size)), -1, -1, Pairs::padding());
 }
 
 // Pair (i, j) has the slot i (i - 1) / 2 + j. `count` starts at 0.
@@ -108,20 +137,21 @@ OPKIT_KERNEL(neighbor_pairs_every, threads)
 (View<const Storage, 2> positions, AnyView<2> box, AnyView<1> batch, Real cutoff, int* indices, Storage* deltas,
  Storage* distances, int64 room, int* count) {
   const Pairs pairs{indices, deltas, distances, room};
-  const System system(positions, box);
-  const bool valid = system.is_valid(cutoff);
+  const Space space = Space::of(box);
+  const bool valid = space.is_valid(cutoff);
   const int lane = threadIdx.x % warp_size;
   int found = 0;
-  for (int64 start = thread_index() - lane; start < room; start += int64(gridDim.x) * threads) {
+  for (int64 start = thread_index() - lane; start < room; start += thread_count()) {
     const int64 slot = min(start + lane, room - 1);
     int64 first = 0.5f + sqrtf(0.25f + 2.f * slot);  // within 1
     first += (first * (first + 1) / 2 <= slot) - (first * (first - 1) / 2 > slot);
     const int second = slot - first * (first - 1) / 2;
-    const Separation s = system.between(first, second);
+    const Separation s = space.between(point_of(positions, first), point_of(positions, second));
     const bool kept =
         valid && s.distance <= cutoff && (!batch || batch.load<int64>(first) == batch.load<int64>(second));
-    pairs.write(start, min(room - start, int64(warp_size)), kept ? first : -1, kept ? s : Pairs::padding());
-    if (start + lane < room) indices[room + slot] = kept ? second : -1, found += kept;
+    pairs.write(start, min(room - start, int64(warp_size)), kept ? first : -1, kept ? second : -1,
+                kept ? s : Pairs::padding());
+    found += kept && start + lane < room;
   }
   found = block_sum(found);
   if (threadIdx.x == 0) atomicAdd(count, valid ? found : -(blockIdx.x == 0));
@@ -132,15 +162,15 @@ OPKIT_KERNEL(neighbor_pairs_every, threads)
 OPKIT_KERNEL(neighbor_pairs_backward, threads)
 (View<const Storage, 2> positions, AnyView<2> box, View<const int, 2> indices, View<const Storage, 2> grad_deltas,
  View<const Storage, 1> grad_distances, int64 room, Real* totals, Real* forces, Real* box_parts) {
-  const System system(positions, box);
+  const Space space = Space::of(box);
   const int lane = threadIdx.x % warp_size;
   Real of_box[3][3] = {};
-  for (int64 slot = thread_index(); slot - lane < room; slot += int64(gridDim.x) * threads) {
+  for (int64 slot = thread_index(); slot - lane < room; slot += thread_count()) {
     const int first = slot < room ? indices(0, slot) : -1;
     Real force[3] = {};
     if (first >= 0) {
       const int second = indices(1, slot);
-      const Separation s = system.between(first, second);
+      const Separation s = space.between(point_of(positions, first), point_of(positions, second));
       const Real slope = s.distance == 0 ? 0 : grad_distances.load(slot) / s.distance;
 #pragma unroll
       for (int k = 0; k < 3; ++k) {

@@ -25,7 +25,7 @@ def workload(atoms: int, speed_up: float) -> Workload:
     side = (atoms / DENSITY) ** (1 / 3)
 
     def box(device: torch.device) -> Tensor:
-        return side * torch.eye(3, device=device)
+        return torch.eye(3, device=device).mul(side)
 
     return Workload(
         f"{atoms} atoms fp32 periodic",

@@ -42,7 +42,7 @@ def _add_atomically(gpu: Gpu, t: Call) -> None:
     # Without vector atomics, a warp touches the fewest sectors when its lanes have neighbouring features.
     has_vector_atomics = gpu.real == torch.float32 and (gpu.limits.arch >= 90 or gpu.emulated)
     pack = tiling.pack_size(4 if has_vector_atomics else 1, t.messages)
-    tiling.walk_pairs(gpu, FORWARD, (t.neighbors, t.messages, sums), t.sizes.A, pack, RUN, t.directed)
+    tiling.walk_pairs(gpu, FORWARD, (t.neighbors, t.messages, sums), sums, pack, RUN, t.directed)
     if sums is not t.out:
         t.out.copy_(sums)
 

@@ -11,7 +11,9 @@ from opkit.core.custom.parameters import Parameter
 MOST_ATOMS = 2**31 - 2  # an atom's number is an int, as is the one after the last; offsets have 64 bits
 THREADS = 256
 SHORTEST_RUN = 4
-THREADS_TO_FILL_A_MULTIPROCESSOR = 2048
+THREADS_TO_FILL = 2048  # a multiprocessor
+# An H100's 50 MB of L2 holds about this much that all multiprocessors use, beside what streams through.
+CACHED_BYTES, SLAB_BYTES, LINE_BYTES = 20 * 2**20, 13 * 2**20, 128
 
 
 def pack_size(most: int, rows: Tensor) -> int:
@@ -32,13 +34,26 @@ def walk_parameters(target: Parameter) -> dict[str, Parameter]:
     return tensors | {"pairs": int64, "atoms": int32, "width": int64, "pack": int32, "run": int32, "directed": int32}
 
 
+def _slab_width(atom_rows: Tensor) -> int:
+    """How many features one launch takes. If the atoms' rows would not stay in L2, whole lines of them that do."""
+    atoms, width = atom_rows.shape
+    lines = SLAB_BYTES // (LINE_BYTES * max(atoms, 1))
+    return lines * LINE_BYTES // atom_rows.itemsize if lines and atom_rows.nbytes > CACHED_BYTES else width
+
+
 def walk_pairs(
-    gpu: Gpu, symbol: str, tensors: tuple[Tensor, Tensor, Tensor], atoms: int, pack: int, run: int, directed: int
+    gpu: Gpu, symbol: str, tensors: tuple[Tensor, Tensor, Tensor], atom_rows: Tensor, pack: int, run: int, directed: int
 ) -> None:
-    """Launch a thread for each `pack` features of each `run` pairs, or of fewer where that would leave the GPU idle."""
-    neighbors, source, _ = tensors
-    pairs, width = neighbors.shape[1], source.shape[1]
-    packs, enough = width // pack, gpu.limits.multiprocessors * THREADS_TO_FILL_A_MULTIPROCESSOR
-    while run > SHORTEST_RUN and pairs * packs < run * enough:
+    """Launch a thread for each `pack` features of each `run` pairs, or of fewer where that would leave the GPU idle.
+
+    `tensors` are the neighbors, the source and the target, and `atom_rows` is one of the last two.
+    """
+    neighbors, *rows = tensors
+    pairs, (atoms, features), slab = neighbors.shape[1], atom_rows.shape, _slab_width(atom_rows)
+    while run > SHORTEST_RUN and pairs * (slab // pack) < run * gpu.limits.multiprocessors * THREADS_TO_FILL:
         run //= 2
-    gpu.launch(symbol, *geometry(ceil_div(pairs, run) * packs), *tensors, pairs, atoms, width, pack, run, directed)
+    for start in range(0, features, slab):
+        width = min(slab, features - start)
+        parts = rows if width == features else [each.narrow(1, start, width) for each in rows]
+        grid = geometry(ceil_div(pairs, run) * width // pack)
+        gpu.launch(symbol, *grid, neighbors, *parts, pairs, atoms, width, pack, run, directed)
