@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from opkit.bench import attention, liger, vesin, multiplication
+from opkit.bench import attention, liger, multiplication, vesin
 from opkit.bench.calls import Call, Step
 from opkit.errors import FolderError
 

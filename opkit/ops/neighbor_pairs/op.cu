@@ -105,7 +105,8 @@ OPKIT_KERNEL(neighbor_pairs_measure, threads)
     const unsigned own_start = min(own.start, room), own_end = min(own.end, room);
     const unsigned were_noted = __ballot_sync(~0u, own.end - own.start <= noted),
                    end = __shfl_sync(~0u, own_end, warp_size - 1);
-    for (unsigned start = __shfl_sync(~0u, own_start, 0); start < end; start += batch * warp_size) {
+    const unsigned begin = __shfl_sync(~0u, own_start, 0);
+    for (unsigned start = begin / warp_size * warp_size; start < end; start += batch * warp_size) {
       int firsts[batch], seconds[batch];
       Point ends[batch][2];
 #pragma unroll
@@ -114,22 +115,21 @@ OPKIT_KERNEL(neighbor_pairs_measure, threads)
         const int owner = first_lane_over(own_end, min(slot, end - 1)),
                   rank = slot - __shfl_sync(~0u, own_start, owner);
         firsts[i] = seconds[i] = base + owner;
-        if (slot < end)
-          seconds[i] = *(were_noted >> owner & 1 ? notes + int64(firsts[i]) * noted + rank : indices + room + slot);
+        if (begin <= slot && slot < end)
+          seconds[i] =
+              __ldcs(were_noted >> owner & 1 ? notes + int64(firsts[i]) * noted + rank : indices + room + slot);
       }
 #pragma unroll
       for (int i = 0; i < batch; ++i) ends[i][0] = points[firsts[i]], ends[i][1] = points[seconds[i]];
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
         const unsigned from = start + i * warp_size;
-        if (from < end)
-          pairs.write(from, min(end - from, unsigned(warp_size)), firsts[i], seconds[i],
-                      space.between(ends[i][0], ends[i][1]));
+        if (from < end) pairs.write(from, begin, end, firsts[i], seconds[i], space.between(ends[i][0], ends[i][1]));
       }
     }
   }
-  for (int64 start = total + thread_index() - lane; start < room; start += thread_count())
-    pairs.write(start, min(room - start, int64(warp_size)), -1, -1, Pairs::padding());
+  for (int64 start = total / warp_size * warp_size + thread_index() - lane; start < room; start += thread_count())
+    pairs.write(start, min(total, room), room, -1, -1, Pairs::padding());
 }
 
 // Pair (i, j) has the slot i (i - 1) / 2 + j. `count` starts at 0.
@@ -149,8 +149,7 @@ OPKIT_KERNEL(neighbor_pairs_every, threads)
     const Separation s = space.between(point_of(positions, first), point_of(positions, second));
     const bool kept =
         valid && s.distance <= cutoff && (!batch || batch.load<int64>(first) == batch.load<int64>(second));
-    pairs.write(start, min(room - start, int64(warp_size)), kept ? first : -1, kept ? second : -1,
-                kept ? s : Pairs::padding());
+    pairs.write(start, 0, room, kept ? first : -1, kept ? second : -1, kept ? s : Pairs::padding());
     found += kept && start + lane < room;
   }
   found = block_sum(found);
