@@ -1,6 +1,7 @@
 """How an op.cu is compiled for the emulator, and what the host compiler's errors mean."""
 
 import re
+import shutil
 from pathlib import Path
 
 from opkit.build.unit import INCLUDE_DIR, Unit
@@ -39,11 +40,24 @@ _CUDA_NAME = re.compile(
     re.VERBOSE,
 )
 
+# A check spends far longer compiling its variants than running them. -Og inlines enough to keep the code small, and
+# the rest turns off the costly work that it still does on machine instructions.
+_QUICK_TO_COMPILE = (
+    *("-Og", "-pipe", "-fno-forward-propagate", "-fno-cprop-registers", "-fno-dce", "-fno-dse", "-fno-shrink-wrap"),
+    *("-fno-reorder-blocks", "-fno-compare-elim", "-fno-combine-stack-adjustments", "-fno-split-wide-types"),
+    *("-fira-region=one", "-fno-ira-share-spill-slots", "--param=ira-max-conflict-table-size=0"),
+    *("--param=max-combine-insns=2", "--param=max-cse-path-length=1"),
+)
 
-def flags(checked: bool) -> list[str]:
+
+def is_runtime(unit: Unit) -> bool:
+    return unit.source.parent == EMULATOR_DIR
+
+
+def flags(unit: Unit, checked: bool) -> list[str]:
+    optimisation = ("-O2",) if is_runtime(unit) else _QUICK_TO_COMPILE  # it is built once, and runs in every launch
     # Never -ffast-math: loading a library linked with it changes the arithmetic of the whole process.
-    # -Og, because a check spends far longer compiling its variants than running them.
-    common = ["-std=c++17", "-Og", "-shared", "-fPIC", "-fno-exceptions", "-fno-threadsafe-statics"]
+    common = ["-std=c++17", *optimisation, "-shared", "-fPIC", "-fno-exceptions", "-fno-threadsafe-statics"]
     common += ["-nostdinc++", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"]
     # ASan guards only variables that no other library could share, which leaves out a template's __shared__.
     common += ["-fwhole-program", "-fvisibility=hidden"]
@@ -51,9 +65,13 @@ def flags(checked: bool) -> list[str]:
     common += ["-fno-ipa-reference-addressable"]
     common += ["-lrt"]  # the runtime's timer, before glibc 2.34
     common += ["-ftrack-macro-expansion=0"]  # an error names the line of op.cu, not of the macro that it uses
+    if shutil.which("ld.gold"):  # it reads the system's libraries in a third of the time
+        common += ["-fuse-ld=gold"]
     sanitizers = ["-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-omit-frame-pointer"]
     # These take much of the compile time, and find little that ASan does not.
     sanitizers += ["-fno-sanitize=vptr,pointer-overflow,object-size", "-fno-sanitize-address-use-after-scope"]
+    # The code for a second stack, which checked mode never turns on.
+    sanitizers += ["--param=asan-use-after-return=0"]
     return common + sanitizers if checked else common
 
 

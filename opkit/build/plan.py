@@ -30,7 +30,7 @@ def plan(unit: Unit, snapshot: Snapshot, target: Target) -> Job:
     commands: list[Command]
     if target.compiler == "host":
         main, arch, suffix = "unit.cpp", "host", ".so"
-        commands = [(*compiler.command, main, *host.flags(target.checked), "-o", "out.so")]
+        commands = [(*compiler.command, main, *host.flags(unit, target.checked), "-o", "out.so")]
     else:
         main = "unit.cu"
         arch, suffix = choose_code(unit, target, compiler.cuda, compiler.archs)

@@ -66,7 +66,7 @@ class Reader:
             raise BuildError(f"{unit.op}: {source} does not exist")
         search = [str(INCLUDE_DIR), os.path.dirname(source)]
         # The emulator's own runtime is ordinary C++, which the stand-ins for CUDA would break.
-        emulated = for_host and unit.source.parent != host.EMULATOR_DIR
+        emulated = for_host and not host.is_runtime(unit)
         prelude = host.PREAMBLE + unit.prelude if emulated else unit.prelude
         files = [SourceFile(GENERATED, prelude.encode(errors="surrogateescape")), SourceFile(source, text)]
         if emulated:
