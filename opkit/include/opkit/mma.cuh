@@ -23,26 +23,40 @@ OPKIT_INLINE unsigned warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0
 #ifdef OPKIT_EMULATOR
 namespace detail {
 
-// c += a b for one lane. `at(registers, index, part)` is a value of a lane's fragment, with `parts` in a register.
-template <class C, class R, class At> void emulate_mma(C (&c)[4], const R (&a)[4], const R (&b)[2], int parts, At at) {
-  struct Fragments {
-    C a[4][2], b[2][2];
-  } mine;
-  for (int part = 0; part < parts; ++part) {
-    for (int i = 0; i < 4; ++i) mine.a[i][part] = at(a[i], part);
-    for (int i = 0; i < 2; ++i) mine.b[i][part] = at(b[i], part);
-  }
-  const auto lanes = reinterpret_cast<const Fragments* const*>(emulator::gather(&mine));
-  const int g = lane_index() / 4, t = lane_index() % 4;
-  for (int i = 0; i < 4; ++i) {
-    double total = c[i];
-    for (int k = 0; k < 4; ++k) {
-      const Fragments &row = *lanes[4 * g + k], &column = *lanes[4 * (2 * t + i % 2) + k];
-      for (int half = 0; half < 2; ++half)
-        for (int part = 0; part < parts; ++part) total += double(row.a[2 * half + i / 2][part]) * column.b[half][part];
+// A lane's N values along the depth: of rows g and g + 8 of a, and of column g of b.
+template <int N> struct MmaOperands {
+  double upper[N], lower[N], column[N];
+};
+
+// Most of an emulated kernel's time is spent here. It reads only the twin's own copies, so no sanitizer need watch.
+template <int N>
+__attribute__((no_sanitize("address", "undefined"))) void add_products(double (&sums)[4], const void* const* lanes) {
+  const unsigned lane = lane_index();
+  const auto rows = reinterpret_cast<const MmaOperands<N>* const*>(lanes) + lane / 4 * 4;
+  const auto columns = reinterpret_cast<const MmaOperands<N>* const*>(lanes) + lane % 4 * 8;
+  double upper_left = sums[0], upper_right = sums[1], lower_left = sums[2], lower_right = sums[3];
+  for (int k = 0; k < 4; ++k) {
+    const MmaOperands<N> &row = *rows[k], &left = *columns[k], &right = *columns[4 + k];
+    for (long i = 0; i < N; ++i) {
+      upper_left += row.upper[i] * left.column[i], upper_right += row.upper[i] * right.column[i];
+      lower_left += row.lower[i] * left.column[i], lower_right += row.lower[i] * right.column[i];
     }
-    c[i] = C(total);
   }
+  sums[0] = upper_left, sums[1] = upper_right, sums[2] = lower_left, sums[3] = lower_right;
+}
+
+// c += a b for one lane. `at(registers, part)` is a value of a lane's fragment, with `Parts` in a register.
+template <int Parts, class C, class R, class At> void emulate_mma(C (&c)[4], const R (&a)[4], const R (&b)[2], At at) {
+  MmaOperands<2 * Parts> mine;
+  for (unsigned i = 0; i < 2 * Parts; ++i) {
+    const unsigned half = i / Parts, part = i % Parts;
+    mine.upper[i] = at(a[2 * half], part);
+    mine.lower[i] = at(a[2 * half + 1], part);
+    mine.column[i] = at(b[half], part);
+  }
+  double sums[4] = {c[0], c[1], c[2], c[3]};
+  add_products<2 * Parts>(sums, emulator::gather(&mine));
+  c[0] = C(sums[0]), c[1] = C(sums[1]), c[2] = C(sums[2]), c[3] = C(sums[3]);
   emulator::sync();
 }
 
@@ -54,7 +68,7 @@ template <class C, class R, class At> void emulate_mma(C (&c)[4], const R (&a)[4
 //   c: (g, 2t) (g, 2t + 1) (g + 8, 2t) (g + 8, 2t + 1)
 template <class T> OPKIT_INLINE void mma_16(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
 #ifdef OPKIT_EMULATOR
-  detail::emulate_mma(c, a, b, 2, [](unsigned pair, int part) { return widen_pair<T>(pair, part); });
+  detail::emulate_mma<2>(c, a, b, [](unsigned pair, int part) { return widen_pair<T>(pair, part); });
 #else
 #define OPKIT_MMA(shape_and_types)                                                                        \
   asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -69,7 +83,7 @@ template <class T> OPKIT_INLINE void mma_16(float (&c)[4], const unsigned (&a)[4
 //   a: (g, t) (g + 8, t) (g, t + 4) (g + 8, t + 4)     b: (t, g) (t + 4, g)     c: as above
 OPKIT_INLINE void mma_tf32(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
 #ifdef OPKIT_EMULATOR
-  detail::emulate_mma(c, a, b, 1, [](unsigned bits, int) { return __uint_as_float(bits & 0xffffe000u); });
+  detail::emulate_mma<1>(c, a, b, [](unsigned bits, int) { return __uint_as_float(bits & 0xffffe000u); });
 #else
   OPKIT_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 #undef OPKIT_MMA
@@ -79,7 +93,7 @@ OPKIT_INLINE void mma_tf32(float (&c)[4], const unsigned (&a)[4], const unsigned
 // The same shape and layouts in fp64.
 OPKIT_INLINE void mma_f64(double (&c)[4], const double (&a)[4], const double (&b)[2]) {
 #ifdef OPKIT_EMULATOR
-  detail::emulate_mma(c, a, b, 1, [](double value, int) { return value; });
+  detail::emulate_mma<1>(c, a, b, [](double value, int) { return value; });
 #else
 #pragma unroll
   for (int i = 0; i < 4; ++i)
