@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad, profiler
 from torch.nn import Module, Parameter
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from opkit.errors import OpkitError
 
@@ -28,6 +29,7 @@ without_autocast = private("_C._DisableAutocast")
 any_autocast = private("_C._is_any_autocast_enabled")
 # Function.apply without its Python preamble, which serves functorch alone and costs microseconds.
 bare_apply = private("_C._FunctionBase").__dict__["apply"]
+without_dispatch_modes = private("_C._DisableTorchDispatch")
 is_zero_tensor = private("Tensor._is_zerotensor")
 destroy_library = private("library.Library._destroy")
 
@@ -51,6 +53,14 @@ def _plain_bits() -> int:
 
 _UNUSUAL_BITS = ~_plain_bits()
 _CONSTANT_TYPES = frozenset((float, int, bool, str, type(None)))
+
+
+class EagerMode(TorchDispatchMode):
+    """A mode that never meets torch.compile, so it need not import Dynamo and turn it off at each operation."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def is_exporting() -> bool:

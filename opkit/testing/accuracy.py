@@ -6,21 +6,22 @@ formula's error is also sampled, by running it in fp64 with a random rounding er
 """
 
 import math
+import random
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from opkit.backends.torch_private import is_zero_tensor
+from opkit.backends.torch_private import EagerMode, is_zero_tensor, without_dispatch_modes
 from opkit.core.abi import compute_dtype
 from opkit.core.rounding import FormatFor, at_rounding_points
 
 MULTIPLE = 8
 ULPS = 4  # of the arithmetic; a 16-bit result gets one more of its own
 _SAMPLES = 12
+_STOCK = 2**18  # values of noise
 
 Values = Mapping[str, Tensor]
 Evaluate = Callable[[torch.dtype], Values]
@@ -49,24 +50,38 @@ class Mismatch(Exception):
         self.index = index
 
 
-class _Rounding(TorchDispatchMode):
-    """Gives fp64 operations the errors of `dtype`."""
+@cache
+def _stock_of_noise() -> Tensor:
+    return torch.randn(_STOCK, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+
+
+@cache
+def _kind_of(func: Any) -> Literal["exact", "arithmetic", "sum", "other"]:
+    name = func.overloadpacket.__name__
+    if name in _EXACT or func.is_view or name.endswith("_"):
+        return "exact"
+    return "arithmetic" if name in _ARITHMETIC else "sum" if name in _SUMS else "other"
+
+
+class _Rounding(EagerMode):
+    """Gives fp64 operations the errors of `dtype`. Its tensors are small, so its cost is its count of torch calls."""
 
     def __init__(self, dtype: torch.dtype, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._info = torch.finfo(dtype)
-        self._generator = torch.Generator().manual_seed(seed)
+        self._random = random.Random(seed)
+        self._stock = _stock_of_noise()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
-        if name in _SUMS:
-            args = [self._perturbed(arg) for arg in args]
+        kind = _kind_of(func)
+        if kind == "sum":
+            args = [self._perturbed(arg) if _is_double(arg) else arg for arg in args]
         result = func(*args, **(kwargs or {}))
-        if name in _EXACT or func.is_view or name.endswith("_") or not _is_double(result):
+        if kind == "exact" or not _is_double(result):
             return result
         perturbed = self._perturbed(result)
         # What is exact stays so: a tie must not be broken by an error that no machine would make.
-        return result.where(result == result.float(), perturbed) if name in _ARITHMETIC else perturbed
+        return result.where(result == result.float(), perturbed) if kind == "arithmetic" else perturbed
 
     def coarse(self, dtype: torch.dtype, value: Tensor, to: FormatFor | None) -> Tensor:
         """The error of a declared rounding point. Ten-bit mantissas are TF32's too, when torch allows that."""
@@ -74,17 +89,28 @@ class _Rounding(TorchDispatchMode):
         tf32 = target == "tf32" or (target == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32")
         dtype = target if isinstance(target, torch.dtype) else torch.float32
         info = torch.finfo(dtype)
-        step = value.abs().nan_to_num(0, 0).clamp(min=info.tiny) * (2.0**-10 if tf32 else info.eps) * (value != 0)
-        # A quarter of the spacing: about what rounding to nearest really errs by.
-        noisy = value + step * torch.randn(value.shape, generator=self._generator, dtype=value.dtype) / 4
-        return noisy.where(value.abs() <= info.max, value.to(dtype).to(value.dtype))
+        with without_dispatch_modes():  # the error needs no errors of its own
+            size = value.abs()
+            step = size.nan_to_num(0, 0).clamp(min=info.tiny) * value.bool()
+            # A quarter of the spacing: about what rounding to nearest really errs by.
+            error = step * self._noise(value).to(value.dtype) * ((2.0**-10 if tf32 else info.eps) / 4)
+            fits, overflowed = size <= info.max, value.to(dtype).to(value.dtype)
+        return (value + error).where(fits, overflowed)
 
-    def _perturbed(self, value: Any) -> Any:
-        if not _is_double(value):
-            return value
-        noise = torch.randn(value.shape, generator=self._generator, dtype=torch.float64)
+    def _noise(self, like: Tensor) -> Tensor:
+        """Standard normal values. Drawing them costs more than most operations, so they are cut from a stock."""
+        count = like.numel()
+        if count > _STOCK // 4:  # too few different cuts are this long
+            generator = torch.Generator().manual_seed(self._random.getrandbits(32))
+            return torch.randn(like.shape, generator=generator, dtype=torch.float64)
+        start = self._random.randrange(_STOCK - count)
+        return self._stock[start : start + count].view_as(like)
+
+    def _perturbed(self, value: Tensor) -> Tensor:
+        noise = self._noise(value)
         relative = torch.where(value.abs() < self._info.tiny, noise.clamp(-1, 1), noise * self._info.eps)  # underflow
-        return value.where(~value.isfinite() | (value == 0), value + value * relative)
+        # Infinities, NaNs and zeros stay as they are, down to the sign.
+        return value.addcmul(value.nan_to_num(0, 0, 0), relative).copysign_(value)
 
 
 def _is_double(value: object) -> bool:
@@ -105,8 +131,9 @@ def hold_to_formula(found: Values, evaluate: Evaluate, dtype: torch.dtype, *, ru
     truths = {name: truth.detach() for name, truth in evaluate(torch.float64).items()}
     excess = {name: _excess(name, value.detach().cpu(), truths[name], working) for name, value in found.items()}
     allowance = {name: torch.zeros_like(value) for name, value in excess.items()}
+    failing = list(found)
     for sample in range(-1 if run_working and working != torch.float64 else 0, _SAMPLES + 1):
-        failing = [name for name in found if (excess[name] > allowance[name]).any()]
+        failing = [name for name in failing if (excess[name] > allowance[name]).any()]
         if not failing:
             return
         if sample < 0:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from opkit.backends.emulator import emulator
+from opkit.backends.torch_private import EagerMode
 from opkit.testing.accuracy import Mismatch, hold_equal
 from opkit.testing.trial import Trial, deterministic
 
@@ -21,7 +21,7 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-class _Guarded(TorchDispatchMode):
+class _Guarded(EagerMode):
     """Puts each new tensor between two bands of poison, and fills it with poison unless it is to hold zeros."""
 
     def __init__(self, poison: int) -> None:
@@ -52,6 +52,9 @@ class _Guarded(TorchDispatchMode):
         return copy
 
     def check_bands(self, stage: str) -> None:
+        bands = [band for buffer, _ in self._buffers for band in (buffer[:_BAND], buffer[-_BAND:])]
+        if len({band.device for band in bands}) == 1 and (torch.cat(bands) == self.poison).all():
+            return  # all at once, since on a GPU each comparison is a wait
         for buffer, tensor in self._buffers:
             for side, band in (("before", buffer[:_BAND]), ("past", buffer[-_BAND:])):
                 if count := int((band != self.poison).sum()):
