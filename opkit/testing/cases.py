@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from opkit.core.layout import dense_strides
 
 LAYOUTS = ("contiguous", "transposed", "misaligned", "gapped", "padded", "expanded", "rotated")
+
+_MOST_REMEMBERED = 20_000  # elements of one tensor
 
 
 class _BriefRepr:
@@ -33,6 +36,12 @@ class Drawn(_BriefRepr):
     requires_grad: bool = True
 
     def values(self, seed: int) -> Tensor:
+        # Planted values make a poor key, as 0.0 equals -0.0.
+        if self.planted or math.prod(self.shape) > _MOST_REMEMBERED:
+            return self._draw(seed)
+        return _remembered(self, seed).clone()
+
+    def _draw(self, seed: int) -> Tensor:
         generator = torch.Generator().manual_seed(seed)
         uniform = torch.rand(self.shape, generator=generator, dtype=torch.float64)
         if not self.dtype.is_floating_point:
@@ -61,6 +70,10 @@ class Drawn(_BriefRepr):
         infinity = torch.full_like(rounded, math.inf)
         rounded = rounded.nextafter(infinity).where(rounded.double() < self.low, rounded)
         return rounded.nextafter(-infinity).where(rounded.double() > self.high, rounded)
+
+
+# Most fixed cases differ from the usual one in a single tensor.
+_remembered = lru_cache(maxsize=256)(Drawn._draw)
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import hypothesis
 import torch
@@ -126,7 +127,7 @@ class _OnCases(Check):
 
         try:
             if self.draws:
-                _explore(attempt, st.composite(inputs.draw)(wish), self.draws, effort)
+                _attempt_drawn(attempt, folder.op, wish, self.draws, effort)
             for case in inputs.fixed(wish) if self.fixed else [inputs.usual(wish)]:
                 attempt(case)
         except (Mismatch, hypothesis.errors.Flaky):
@@ -146,7 +147,26 @@ def _with_kernels(wish: Wish, op: Op) -> Wish:
     return replace(wish, dtypes=dtypes or op.dtypes)
 
 
-def _explore(attempt: Callable[[Case], None], cases: st.SearchStrategy[Case], draws: int, effort: Effort) -> None:
+_drawn: WeakKeyDictionary[Op, dict[tuple[Wish, int, Effort], list[Case]]] = WeakKeyDictionary()
+
+
+def _attempt_drawn(attempt: Callable[[Case], None], op: Op, wish: Wish, draws: int, effort: Effort) -> None:
+    """Checks that wish alike draw the same cases, and drawing one costs as much as running it. So only one draws."""
+    cases, known = st.composite(inputs_for(op).draw)(wish), _drawn.setdefault(op, {})
+    if (key := (wish, draws, effort)) not in known:
+        known[key] = _explore(attempt, cases, draws, effort)
+        return
+    try:
+        for case in known[key]:
+            attempt(case)
+    except Mismatch:
+        _explore(attempt, cases, draws, effort)  # finds it again, and shrinks it
+        raise
+
+
+def _explore(attempt: Callable[[Case], None], cases: st.SearchStrategy[Case], draws: int, effort: Effort) -> list[Case]:
+    passed = []
+
     @hypothesis.seed(effort.seed)
     @hypothesis.settings(
         max_examples=draws * (_DEEP_FACTOR if effort.deep else 1),
@@ -161,8 +181,10 @@ def _explore(attempt: Callable[[Case], None], cases: st.SearchStrategy[Case], dr
     @hypothesis.given(cases)
     def explore(case: Case) -> None:
         attempt(case)
+        passed.append(case)
 
     explore()
+    return passed
 
 
 class _OwnTests(Check):

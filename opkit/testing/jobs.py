@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +33,17 @@ def check_names(backend: str, announce: Announce | None = None) -> list[str]:
     from opkit.testing.checks import CHECKS
 
     return [check.name for check in CHECKS if backend in check.backends]
+
+
+def start(backend: str, announce: Announce) -> list[str]:
+    """Import what the checks need, and name them."""
+    collect_garbage_rarely()
+    return check_names(backend)
+
+
+def collect_garbage_rarely() -> None:
+    """At Python's own rate, going over torch's million objects again and again takes a tenth of the time."""
+    gc.set_threshold(50_000)
 
 
 @lru_cache(maxsize=1)
@@ -108,6 +120,7 @@ def _release_gpu(backend: str) -> bool:
     if backend == "cuda":
         try:
             torch.cuda.synchronize()
+            gc.collect(1)
             torch.cuda.empty_cache()
         except RuntimeError:
             return True

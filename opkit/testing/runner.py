@@ -66,7 +66,7 @@ class Runner:
         except ToolchainError:
             worker = self._worker("reference")
         try:
-            return worker.call(jobs.check_names, backend, patience_s=_SETUP_LIMIT_S)
+            return worker.call(jobs.start, backend, patience_s=_SETUP_LIMIT_S)
         except WorkerLostError as lost:
             printed = _last_lines(self._take_output())
             raise ToolchainError(f"the process for {backend} does not start: {lost}\n{printed}") from None
