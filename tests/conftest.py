@@ -10,12 +10,25 @@ import torch
 import opkit
 from opkit.backends.device import launch_counts
 from opkit.core.scaffold import new_op
+from opkit.testing.jobs import collect_garbage_rarely
 
 # The tests run side by side, so threads within one would only compete.
 torch.set_num_threads(1)
+collect_garbage_rarely()
 
 
-def pytest_collection_modifyitems(items):
+# Each copies ops into a folder of its process, so every process that uses one builds the kernels anew.
+COPIED_OPS = {"attend": "samples", "indexing": "samples", "scored": "scored", "copies": "hopper", "copy": "fused"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        for item in items:
+            if groups := [COPIED_OPS[name] for name in getattr(item, "fixturenames", ()) if name in COPIED_OPS]:
+                item.add_marker(pytest.mark.xdist_group(groups[0]))
+        # A slow test that came last would leave the other processes idle.
+        items.sort(key=lambda item: not item.get_closest_marker("slow") or bool(item.get_closest_marker("xdist_group")))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -30,7 +30,8 @@ def run_pytest(tmp_path):
 
     def run(*arguments):
         environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": ""}
-        command = [sys.executable, "-m", "pytest", *arguments]
+        # Else each process rewrites the assertions in all of hypothesis, which is a plugin too.
+        command = [sys.executable, "-m", "pytest", "--assert=plain", *arguments]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=500)
         return done.stdout + done.stderr
 
