@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import reduce
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -71,6 +72,26 @@ def is_exporting() -> bool:
 def raw_stream_getter() -> Any:
     """The function from a device index to torch's current stream there. CPU builds lack it."""
     return private("_C._cuda_getCurrentRawStream")
+
+
+def add_inductor_decompositions(decompositions: dict[Any, Any]) -> None:
+    import_module("torch._inductor.decomposition")
+    private("_inductor.decomposition.decompositions").update(decompositions)
+    private("_inductor.decomposition.fast_random_decomps").cache_clear()  # a copy of that table
+
+
+def without_proxy_tracing() -> Any:
+    return private("fx.experimental.proxy_tensor.disable_proxy_modes_tracing")()
+
+
+def mutates(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def compiles_plainly(tensors: Iterable[Tensor | None]) -> bool:
+    """Under torch.compile: whether only reverse-mode autograd will see this call, on ordinary tensors."""
+    plain = all(t is None or type(t) is Tensor or type(t) is Parameter for t in tensors)
+    return plain and not (is_exporting() or transforms_active() or forward_ad._current_level >= 0)
 
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

@@ -80,9 +80,14 @@ class Binding:
 
         self.public = self._define(name, arguments, outputs, "_run", "_fake", transforms=True)
         self.pinned = self._define(private, [*arguments, backend], outputs, "_run", "_fake", transforms=True)
-        self._forward = self._define(f"{private}_forward", [*arguments, backend], "Tensor[]", "_run_all", "_fake_all")
-        self._backward = self._define(
-            f"{private}_backward", [*state, *scalars, backend], "Tensor[]", "_run_backward", "_fake_backward"
+        self._pass_arguments = [*arguments, backend], [*state, *scalars, backend]
+        self._forward, self._backward = self._define_passes(private)
+
+    def _define_passes(self, prefix: str) -> tuple[Any, Any]:
+        forward, backward = self._pass_arguments
+        return (
+            self._define(f"{prefix}_forward", forward, "Tensor[]", "_run_all", "_fake_all"),
+            self._define(f"{prefix}_backward", backward, "Tensor[]", "_run_backward", "_fake_backward"),
         )
 
     def _form(self) -> tuple[str, Sequence[str], type[Node]]:
@@ -170,15 +175,15 @@ class Binding:
         return [next(computed) if spec else None for spec in wanted]
 
     def _run_backward(self, grads: Tensors, saved: Tensors, *rest: Any) -> list[Tensor]:
-        gradients = self.op.backward(rest[-1], grads, saved, _unflatten(*rest[:3]), rest[3:-1])
+        gradients = self.op.backward(rest[-1], grads, saved, unflatten_wanted(*rest[:3]), rest[3:-1])
         return [gradient for gradient in gradients if gradient is not None]
 
     def _fake_backward(self, grads: Tensors, saved: Tensors, *rest: Any) -> list[Tensor]:
-        gradients = self.op.empty_gradients(grads, saved, _unflatten(*rest[:3]), rest[3:-1])
+        gradients = self.op.empty_gradients(grads, saved, unflatten_wanted(*rest[:3]), rest[3:-1])
         return [gradient for gradient in gradients if gradient is not None]
 
 
-def _unflatten(sizes: Sequence[int], ranks: Sequence[int], dtypes: Sequence[int]) -> Wanted:
+def unflatten_wanted(sizes: Sequence[int], ranks: Sequence[int], dtypes: Sequence[int]) -> Wanted:
     remaining = iter(sizes)
     return [
         (tuple(next(remaining) for _ in range(rank)), FLOATS[dtype]) if rank >= 0 else None

@@ -70,7 +70,10 @@ class Op(ABC):
         self._plans: Recent[Plan] = Recent()
         self._calls: Recent[tuple[Plan, str, Wanted | None]] = Recent()
         self._units: dict[tuple[object, ...], Unit] = {}
-        self.binding = Binding(self)
+        self.binding = self._bound()
+
+    def _bound(self) -> Binding:
+        return Binding(self)
 
     def declaration_error(self, problem: str) -> FolderError:
         return FolderError(f"{self.source.folder / 'mod.py'}: {problem}")

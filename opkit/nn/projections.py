@@ -1,12 +1,13 @@
 """Several Linears of one input: few, wide products, and a backward that neither joins nor adds whole gradients."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from opkit.backends.torch_private import nobody_watches, without_autocast
+from opkit.backends.torch_private import any_autocast, compiles_plainly, nobody_watches
 from opkit.nn.precision import cast
 
 
@@ -32,10 +33,12 @@ def project(x: Tensor, *projections: Projection) -> tuple[Tensor, ...]:
     """Every part of every projection of x, in order. All tensors have one dtype."""
     parameters = [tensor for weight, bias, _ in projections for tensor in (weight, bias)]
     counts = [projection.parts for projection in projections]
-    # Compilers and transforms get the formula, which they can differentiate in every mode. A profiler must see what
-    # runs without it.
-    eager = not torch.compiler.is_compiling() and nobody_watches((x, *parameters), profiler_counts=False)
-    if not eager or not torch.is_grad_enabled():
+    # Transforms and exports get the formula, which can be differentiated in every mode.
+    if torch.compiler.is_dynamo_compiling():
+        plain = compiles_plainly((x, *parameters))
+    else:
+        plain = nobody_watches((x, *parameters), profiler_counts=False)
+    if not plain or not torch.is_grad_enabled():
         return _products(x, counts, *parameters)
     parts: tuple[Tensor, ...] = _Project.apply(x, counts, *parameters)  # type: ignore[no-untyped-call]
     return parts
@@ -46,6 +49,18 @@ def _products(x: Tensor, counts: list[int], *parameters: Any) -> tuple[Tensor, .
     for weight, bias, count in zip(parameters[::2], parameters[1::2], counts, strict=True):
         parts += F.linear(x, weight, bias).chunk(count, -1)
     return tuple(parts)
+
+
+def _sum_of_products(parts: list[Tensor], weights: list[Tensor]) -> Tensor:
+    total = parts[0] @ weights[0]
+    for part, weight in zip(parts[1:], weights[1:], strict=True):
+        total.addmm_(part, weight)
+    return total
+
+
+# A compiler would copy the total before each addition.
+_opaque_sum = torch.library.custom_op("opkit::_sum_of_products", _sum_of_products, mutates_args=())
+_opaque_sum.register_fake(lambda parts, weights: parts[0] @ weights[0])
 
 
 class _Project(torch.autograd.Function):
@@ -60,19 +75,20 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        remaining = (grad.reshape(-1, grad.shape[-1]) for grad in grads)
+        parts = [grad.reshape(-1, grad.shape[-1]) for grad in grads]
         rows: Any = None if x is None else x.reshape(-1, x.shape[-1])
         grad_x: Tensor | None = None
         grad_parameters: list[Tensor | None] = []
-        with without_autocast():
-            for index, (weight, count) in enumerate(zip(weights, ctx.counts, strict=True), 1):
-                parts = [next(remaining) for _ in range(count)]
-                if ctx.needs_input_grad[0]:
-                    for part, part_weight in zip(parts, weight.chunk(count), strict=True):
-                        grad_x = part @ part_weight if grad_x is None else grad_x.addmm_(part, part_weight)
+        with torch.autocast(grads[0].device.type, enabled=False) if any_autocast() else nullcontext():
+            if ctx.needs_input_grad[0]:
+                blocks = [
+                    block for whole, count in zip(weights, ctx.counts, strict=True) for block in whole.chunk(count)
+                ]
+                total = (_opaque_sum if torch.compiler.is_compiling() else _sum_of_products)(parts, blocks)
+                grad_x = total.view(*grads[0].shape[:-1], total.shape[1])
+            for index, count in enumerate(ctx.counts, 1):
+                own, parts = parts[:count], parts[count:]
                 needs_weight, needs_bias = ctx.needs_input_grad[2 * index : 2 * index + 2]
-                grad_parameters.append(torch.cat([part.T @ rows for part in parts]) if needs_weight else None)
-                grad_parameters.append(torch.cat([part.sum(0) for part in parts]) if needs_bias else None)
-        if grad_x is not None:
-            grad_x = grad_x.view(*grads[0].shape[:-1], grad_x.shape[1])
+                grad_parameters.append(torch.cat([part.T @ rows for part in own]) if needs_weight else None)
+                grad_parameters.append(torch.cat([part.sum(0) for part in own]) if needs_bias else None)
         return grad_x, None, *grad_parameters

@@ -13,8 +13,10 @@ from opkit.backends.selection import kernel_device
 from opkit.backends.torch_private import without_autocast
 from opkit.build.unit import Unit
 from opkit.core import abi, layout
+from opkit.core.binding import Binding
 from opkit.core.domains import Domain, Reals
 from opkit.core.elementwise import kernels
+from opkit.core.elementwise.fusion import FusingBinding
 from opkit.core.elementwise.launch import Launch
 from opkit.core.op import Gradients, Op, Plan, Scalars, Tensors, Wanted
 from opkit.core.workload import Sample, Workload
@@ -41,6 +43,7 @@ class Elementwise(Op):
         saves: what `derivative` and `df` receive, and so all that backward keeps alive: "inputs", "output" or
             "nothing". A mapping is "inputs" with detail: for each input, the inputs that its partial reads.
         gates: a partial of 0 stops even an infinite or NaN gradient, as torch's relu does.
+        keep_kernel: Inductor calls op.cu too. By default it fuses cpu_kernel.py's formula with its neighbours.
         autocast: "float32" or "lower" casts the inputs under autocast; by default they stay as they are.
         baseline: the same op in eager torch, for `opkit bench`; by default cpu_kernel.py's `forward`.
         workloads: rows for `opkit bench`, in place of the family's.
@@ -56,14 +59,18 @@ class Elementwise(Op):
         *,
         saves: Saves = "inputs",
         gates: bool = False,
+        keep_kernel: bool = False,
         autocast: Literal["float32", "lower"] | None = None,
         baseline: Callable[..., Any] | None = None,
         workloads: Sequence[Workload] = (),
     ) -> None:
         self.saves = "inputs" if isinstance(saves, Mapping) else saves
         self._reads = saves if isinstance(saves, Mapping) else None
-        self.gates = gates
+        self.gates, self.keep_kernel = gates, keep_kernel
         super().__init__(file, tensors, scalars, autocast, baseline, workloads)
+
+    def _bound(self) -> Binding:
+        return FusingBinding(self)
 
     @cached_property
     def saved_count(self) -> int:

@@ -6,13 +6,14 @@ from opkit.core import Elementwise, Sample, Workload, one_of, reals
 
 def _workload(label: str, width: int, dtype: torch.dtype, speed_up: float) -> Workload:
     arguments = Sample((32768, width), dtype), Sample((width,), dtype), "tanh"
-    return Workload(f"32768x{width} {label}", arguments, target=(1.0, speed_up))
+    return Workload(f"32768x{width} {label}", arguments, target=(1.0, speed_up), peers=("eager", "compile"))
 
 
 _op = Elementwise(
     __file__,
     tensors={"x": reals(), "bias": reals()},
     scalars={"approximate": one_of("tanh", "none")},
+    keep_kernel=True,  # it sits between two products, and Inductor sums the bias's gradient in a second pass
     baseline=lambda x, bias, approximate: torch.nn.functional.gelu(x + bias, approximate=approximate),
     workloads=[
         _workload("bf16", 3072, torch.bfloat16, 1.12),
