@@ -3,32 +3,58 @@
 from collections.abc import Iterable
 from functools import reduce
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad, profiler
 from torch.nn import Module, Parameter
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from opkit.errors import OpkitError
+
+
+def _moved(path: str) -> OpkitError:
+    return OpkitError(
+        f"opkit does not support torch {torch.__version__}, which has no torch.{path}; "
+        "upgrade opkit, or install a torch version that its README lists"
+    )
 
 
 def private(path: str) -> Any:
     try:
         return reduce(getattr, path.split("."), torch)
     except AttributeError:
-        raise OpkitError(
-            f"opkit does not support torch {torch.__version__}, which has no torch.{path}; "
-            "upgrade opkit, or install a torch version that its README lists"
-        ) from None
+        raise _moved(path) from None
 
+
+def private_module(path: str) -> Any:
+    """A module that `import torch` may not have loaded."""
+    try:
+        return import_module(f"torch.{path}")
+    except ModuleNotFoundError as error:
+        if f"torch.{path}.".startswith(f"{error.name}."):
+            raise _moved(path) from None
+        raise
+
+
+def _require_attributes(instance: object, kind: str, names: Iterable[str]) -> None:
+    """For attributes that only an instance of torch's class `kind` has."""
+    for name in names:
+        if not hasattr(instance, name):
+            raise _moved(f"{kind}.{name}")
+
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    TorchDispatchMode = private("utils._python_dispatch.TorchDispatchMode")
 
 transforms_active = private("_C._are_functorch_transforms_active")
 below_autograd = private("_C._AutoDispatchBelowAutograd")
 without_autocast = private("_C._DisableAutocast")
 any_autocast = private("_C._is_any_autocast_enabled")
 # Function.apply without its Python preamble, which serves functorch alone and costs microseconds.
+private("_C._FunctionBase.apply")
 bare_apply = private("_C._FunctionBase").__dict__["apply"]
 without_dispatch_modes = private("_C._DisableTorchDispatch")
 is_zero_tensor = private("Tensor._is_zerotensor")
@@ -44,12 +70,16 @@ _unpack_dual = private("_unpack_dual")
 private("autograd.forward_ad._current_level")
 private("autograd.profiler._is_profiler_enabled")
 private("compiler._is_exporting_flag")
+private("Tensor._base")
+private("nn.Module._load_from_state_dict")  # opkit.nn overrides it
+# If this were renamed, clearing it would do nothing, and a copy of a module would run the original.
+private("nn.Module._compiled_call_impl")
 
 
 def _plain_bits() -> int:
-    key_set, key = private("_C.DispatchKeySet"), private("_C.DispatchKey")
+    key_set = private("_C.DispatchKeySet")
     names = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
-    return reduce(lambda bits, name: bits | _key_bits(key_set(getattr(key, name))), names, 0)
+    return reduce(lambda bits, name: bits | _key_bits(key_set(private(f"_C.DispatchKey.{name}"))), names, 0)
 
 
 _UNUSUAL_BITS = ~_plain_bits()
@@ -75,13 +105,24 @@ def raw_stream_getter() -> Any:
 
 
 def add_inductor_decompositions(decompositions: dict[Any, Any]) -> None:
-    import_module("torch._inductor.decomposition")
+    private_module("_inductor.decomposition")
+    # Asked for now, because an error inside a decomposition only keeps the kernel.
+    private("fx.experimental.proxy_tensor.disable_proxy_modes_tracing")
     private("_inductor.decomposition.decompositions").update(decompositions)
     private("_inductor.decomposition.fast_random_decomps").cache_clear()  # a copy of that table
 
 
 def without_proxy_tracing() -> Any:
     return private("fx.experimental.proxy_tensor.disable_proxy_modes_tracing")()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def replicates_implicitly() -> bool:
+    """Whether DTensor's `implicit_replication()` is on."""
+    return bool(private("distributed.tensor.DTensor._op_dispatcher._allow_implicit_replication"))
 
 
 def mutates(operator: Any) -> bool:
@@ -95,6 +136,8 @@ def compiles_plainly(tensors: Iterable[Tensor | None]) -> bool:
 
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_require_attributes(Module(), "nn.Module", (*_HOOK_TABLES, "_parameters", "_modules"))
+_require_attributes(torch.ops.aten.neg.default, "_ops.OpOverload", ["_schema"])
 
 
 def has_hooks(module: Module) -> bool:

@@ -21,6 +21,7 @@ from opkit.backends import torch_private
 from opkit.backends.selection import chosen
 from opkit.core.abi import FLOATS
 from opkit.core.domains import Choice, Domain, Integers
+from opkit.core.sharding import any_dtensor
 from opkit.core.source import Source, enclosing_packages, is_op_name, path_tag
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ class Binding:
     def __init__(self, op: Op) -> None:
         self.op = op
         name, returned, node = self._form()
+        self._returned = len(returned)
         self._namespace = _claim_namespace(op.source)
         self.record = torch_private.bare_apply.__get__(None, type(name, (node,), {}))
         _tag_compile_cache(op.source)
@@ -137,6 +139,8 @@ class Binding:
 
     def _autograd(self, *args: Any) -> Any:
         tensors, scalars, backend = self._split(args)
+        if any_dtensor(tensors):
+            return self.on_shards(*args)
         called = self._called(args)
         if torch_private.is_transformed(tensors, traced=called is self.pinned):
             return self._formula(tensors, scalars)
@@ -144,6 +148,14 @@ class Binding:
             return self.record((self.op, partial(self.forward, backend), backend, scalars, wanted), *tensors)
         with torch_private.below_autograd():
             return called(*args)
+
+    def on_shards(self, *args: Any) -> Any:
+        """A call with DTensors."""
+        from opkit.core import shards
+
+        tensors, scalars, _ = self._split(args)
+        called, rest = self._called(args), args[len(tensors) :]
+        return shards.call(self.op, lambda *local: called(*local, *rest), self._returned, tensors, scalars)
 
     def _autocast(self, *args: Any) -> Any:
         count = len(self.op.tensors)

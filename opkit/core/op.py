@@ -20,6 +20,7 @@ from opkit.core.binding import Binding, Spec, wanted_gradients
 from opkit.core.domains import Choice, Domain, Integers, Reals
 from opkit.core.layout import all_fresh, layout_key
 from opkit.core.recent import Recent
+from opkit.core.sharding import Labels, any_dtensor
 from opkit.core.source import Source, is_op_name
 from opkit.core.workload import Workload
 from opkit.errors import FolderError, InputError, InputTypeError
@@ -124,6 +125,8 @@ class Op(ABC):
         if is_dynamo_compiling() and not is_exporting():
             return binding.pinned(*tensors, *scalars, chosen.name)
         if is_dynamo_compiling() or through is not None or not nobody_watches(tensors):
+            if not is_dynamo_compiling() and torch.is_inference_mode_enabled() and any_dtensor(tensors):
+                return binding.on_shards(*self.autocasted(tensors), *scalars)  # that mode skips the Autograd kernel
             return binding.public(*tensors, *scalars)
 
         if self.autocast and any_autocast():
@@ -289,6 +292,10 @@ class Op(ABC):
     @abstractmethod
     def _plan_backward(self, backend: str, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Plan:
         """The same for `backward`. `reads` holds the incoming gradients, then what was saved."""
+
+    @abstractmethod
+    def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
+        """The sharding rule: labels for each of `tensors`, which are the inputs and then all of forward's results."""
 
     @abstractmethod
     def batched(

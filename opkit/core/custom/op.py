@@ -14,7 +14,7 @@ from opkit.backends.selection import kernel_device
 from opkit.backends.torch_private import without_autocast
 from opkit.build.unit import Unit
 from opkit.core import abi, layout, rounding
-from opkit.core.custom import batching, plans
+from opkit.core.custom import batching, plans, sharding
 from opkit.core.custom.call import RESERVED_NAMES
 from opkit.core.custom.gpu import Gpu
 from opkit.core.custom.kernels import Kernels
@@ -23,6 +23,7 @@ from opkit.core.custom.spec import Shaped, dtype_names
 from opkit.core.custom.statistics import BindingWithStatistics
 from opkit.core.domains import Domain
 from opkit.core.op import Gradients, Plan, Scalars, Tensors, Wanted
+from opkit.core.sharding import Labels
 from opkit.core.structured import Structured
 from opkit.core.workload import Workload
 from opkit.errors import FolderError, InputError, InputTypeError, UsageError
@@ -37,6 +38,7 @@ class Custom(Structured):
         outputs, statistics: the same for forward's results. The statistics serve the backward kernels.
         saves: the inputs, outputs and axis sizes that backward receives; by default all inputs.
         axes: for an axis, the sizes that it may have, or a function that derives it from the others and the scalars.
+        independent: the axes, beside "...", along which the op works independently, and so keeps DTensors sharded.
         check: raises for further bad arguments. It gets them and `sizes` by name, and may not read tensors' values.
         backward: computes the gradients with other ops, from the arguments of cpu_kernel.py's `backward`.
         same_gradient: maps an input to another that has the same gradient.
@@ -60,6 +62,7 @@ class Custom(Structured):
         statistics: Mapping[str, Shaped] | None = None,
         saves: Sequence[str] | None = None,
         axes: Mapping[str, Axis] | None = None,
+        independent: Sequence[str] = (),
         check: Callable[[Any], None] | None = None,
         backward: Callable[..., Any] | None = None,
         same_gradient: Mapping[str, str] | None = None,
@@ -76,7 +79,7 @@ class Custom(Structured):
         self._results, self._axes = {**outputs, **(statistics or {})}, axes or {}
         self._backward_reads = tuple(tensors if saves is None else saves)
         self._check, self._delegate, self.same_gradient = check, backward, same_gradient or {}
-        self.passes_gradient = passes_gradient or {}
+        self.passes_gradient, self.independent = passes_gradient or {}, tuple(independent)
         self.dtypes, self.drawn, self.fix_up, self.canonical = tuple(dtypes), drawn or {}, fix_up, canonical
         self._gpus: dict[object, Gpu] = {}
         super().__init__(file, tensors, scalars, autocast, baseline or self._plain_outputs, workloads)
@@ -107,6 +110,8 @@ class Custom(Structured):
         super()._check_declaration()
         names = [*declared, *self.scalars]
         if problem := next(self.signature.problems(names), None):
+            raise self.declaration_error(problem)
+        if problem := next(sharding.problems(self.signature, self.outputs, self.independent), None):
             raise self.declaration_error(problem)
         if taken := set(names) & {*RESERVED_NAMES, "leading", *(f"grad_{name}" for name in declared)}:
             raise self.declaration_error(f"opkit needs the names {sorted(taken)} for itself")
@@ -295,6 +300,10 @@ class Custom(Structured):
         if gpu := self._gpu(backend, resolved, scalars):
             return plans.backward_plan(self, gpu, resolved, reads, targets)
         return partial(self._reference_backward, wanted)
+
+    def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
+        specs = *self.tensors.values(), *self._results.values()
+        return [sharding.axis_labels(spec, t, self.independent) for spec, t in zip(specs, tensors, strict=True)]
 
     def batched(
         self, call: Callable[..., Any], size: int, tensors: Tensors, dims: Sequence[int | None], scalars: Scalars

@@ -19,6 +19,7 @@ from opkit.core.elementwise import kernels
 from opkit.core.elementwise.fusion import FusingBinding
 from opkit.core.elementwise.launch import Launch
 from opkit.core.op import Gradients, Op, Plan, Scalars, Tensors, Wanted
+from opkit.core.sharding import Labels
 from opkit.core.workload import Sample, Workload
 from opkit.errors import FolderError, InputError
 
@@ -231,6 +232,9 @@ class Elementwise(Op):
             return partial(self._reference_backward, wanted)
         space, targets = self._gradient_targets(reads[0], reads[1:], wanted)
         return Launch(self, device, reads[0].device, "BACKWARD", space, reads, targets, scalars).run
+
+    def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
+        return [range(-tensor.dim(), 0) for tensor in tensors]
 
     def batched(
         self, call: Callable[..., Any], size: int, tensors: Tensors, dims: Sequence[int | None], scalars: Scalars

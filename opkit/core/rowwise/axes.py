@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from opkit.core import layout
+from opkit.core.sharding import whole_along
 from opkit.errors import DimError, InputError, InputTypeError
 
 if TYPE_CHECKING:
@@ -89,9 +90,9 @@ def _joined(op: Rowwise, args: Sequence[Any], dims: list[int], together: list[in
     joined = []
     for role, tensor in zip(op.tensors.values(), args, strict=False):
         if isinstance(tensor, Tensor) and role.extent == "column":
-            tensor = tensor.flatten()
+            tensor = whole_along(tensor, range(tensor.dim())).flatten()
         elif isinstance(tensor, Tensor) and role.extent == "row":
-            tensor = tensor.movedim(dims, together).flatten(together[0], together[-1])
+            tensor = whole_along(tensor, dims).movedim(dims, together).flatten(together[0], together[-1])
         joined.append(tensor)
     return joined
 

@@ -23,6 +23,7 @@ from opkit.core.rowwise.operands import Target
 from opkit.core.rowwise.passes import LOOPS, make_passes
 from opkit.core.rowwise.roles import Role, per_row, row
 from opkit.core.rowwise.workloads import default_workloads
+from opkit.core.sharding import Labels
 from opkit.core.structured import Structured
 from opkit.core.workload import Workload
 from opkit.errors import FolderError, InputError, InputTypeError
@@ -230,6 +231,16 @@ class Rowwise(Structured):
         if (device := kernel_device(self.name, backend, like.device)) is None:
             return partial(self._reference_backward, wanted)
         return plan_launch(self, self.passes[1], device, shape, like, reads, wanted, scalars)
+
+    def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
+        rank = tensors[0].dim()
+        dim = scalars[-1] % rank
+        by_extent: dict[str, Labels] = {
+            "row": [None if axis == dim else axis for axis in range(rank)],
+            "per_row": [axis for axis in range(rank) if axis != dim],
+            "column": [None],
+        }
+        return [by_extent[role.extent] for role in self.roles.values()]
 
     def batched(
         self, call: Callable[..., Any], size: int, tensors: Tensors, dims: Sequence[int | None], scalars: Scalars

@@ -20,6 +20,7 @@ _op = Custom(
     scalars={"scale": reals(0.05, 1.0, strict=False), "deterministic": integers(0, 1)},
     outputs={"out": shaped("... H Q E", like="q")},
     statistics={name: shaped("... H Q", dtype="real") for name in ("top", "log_total")},
+    independent=["H", "Q"],
     saves=["q", "k", "v", "bias_1", "bias_2", "out"],
     drawn={"H": (2, 1, 3), "Q": (17, 1, 0, 33, 130), "K": (33, 1, 0, 16, 70), "D": (8, 5), "E": (8, 3)},
     autocast="lower",

@@ -25,6 +25,7 @@ _op = Custom(
     scalars={"directed": integers(0, 1)},
     outputs={"out": shaped("P F")},
     axes={"A": integers(0, MOST_ATOMS)},
+    independent=["P", "F"],
     saves=["neighbors", "A"],
     backward=_backward,
     drawn={"P": (11, 0, 1, 70), "A": (3, 0, 1), "F": (8, 0, 1, 6, 12)},

@@ -23,6 +23,7 @@ _op = Custom(
     scalars={"directed": integers(0, 1)},
     outputs={"out": shaped("A F")},
     axes={"A": integers(0, MOST_ATOMS)},
+    independent=["F"],
     saves=["neighbors"],
     backward=_backward,
     passes_gradient={"states": "out"},

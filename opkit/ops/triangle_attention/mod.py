@@ -19,6 +19,7 @@ _op = Custom(
     scalars={"scale": reals(0.05, 1.0, strict=False)},
     outputs={"out": shaped("... N H Q E", like="q")},
     statistics={name: shaped("... N H Q", dtype="real") for name in ("top", "log_total")},
+    independent=["N", "H", "Q"],
     saves=["q", "k", "v", "bias", "mask", "out"],
     drawn={"N": (5, 1, 0), "H": (2, 1), "Q": (17, 1, 0, 130), "K": (33, 1, 0, 70), "D": (8, 5), "E": (8, 3)},
     autocast="lower",
