@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Collection
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache
 from importlib import import_module, metadata
@@ -16,13 +16,13 @@ import opkit
 from opkit.backends.cuda import driver_version
 from opkit.bench import host
 from opkit.bench.autotuning import compiling_a_share
-from opkit.bench.calls import Step, make_calls, passes_of, tf32
+from opkit.bench.calls import Call, Step, make_calls, passes_of, tf32
 from opkit.bench.measure import measure
 from opkit.bench.models import MODELS
-from opkit.bench.peers import PEERS_BY_OP, peers_of
+from opkit.bench.peers import COMPILE, EAGER, PEERS_BY_OP, peers_of
 from opkit.bench.results import OPKIT, Row, is_chosen
 from opkit.bench.timers import Announce, Timer, timer_for
-from opkit.core.discovery import open_folder
+from opkit.core.discovery import OpFolder, builtin_names, open_folder
 from opkit.core.workload import Workload
 
 _folder = cache(open_folder)
@@ -42,7 +42,7 @@ class Job:
 def jobs_of(source: str, texts: Collection[str] = ()) -> list[Job]:
     """One job for each row of the op or model; with `texts`, for those whose name holds one."""
     folder = None if source in MODELS else open_folder(source)
-    name, workloads = (folder.name, folder.workloads()) if folder else (source, MODELS[source]())
+    name, workloads = (folder.name, _workloads_of(source, folder)) if folder else (source, MODELS[source]())
     jobs = []
     for index, workload in enumerate(workloads):
         peers = tuple(peer.name for peer in peers_of(name, workload.peers))
@@ -50,6 +50,13 @@ def jobs_of(source: str, texts: Collection[str] = ()) -> list[Job]:
     if folder and host.tensor_count(folder):
         jobs.append(Job(source, name, host.LABEL, None))
     return [job for job in jobs if is_chosen(job.op, job.label, texts)]
+
+
+def _workloads_of(source: str, folder: OpFolder) -> list[Workload]:
+    """The element-wise catalogue is held to eager torch, unless a row names its peers. A user's op gets them all."""
+    if folder.op.family != "elementwise" or source not in builtin_names():
+        return folder.workloads()
+    return [replace(row, peers=(EAGER.name,)) if row.peers is None else row for row in folder.workloads()]
 
 
 def _workload(job: Job) -> Workload:
@@ -79,20 +86,30 @@ def warm_job(
     with timer.session(), tf32(workload.allow_tf32), suppress(Exception):
         ours, eager = make_calls(workload, timer.device)
         if contender == OPKIT:
-            Step(ours, timer.device, backward)()
+            for with_backward in job.passes:  # a forward that saves nothing may be another kernel
+                Step(ours, timer.device, with_backward)()
             return
         (peer,) = peers_of(job.op, [contender])
         with compiling_a_share(claims) if peer.warming == "shared" else nullcontext():
             peer.prepare(eager, timer.device, backward)
 
 
-def import_peers(jobs: Collection[Job], skipped: Collection[str], announce: Announce) -> None:
-    """Some take seconds, which the process that times them can spend while others compile."""
+def get_ready(jobs: Collection[Job], skipped: Collection[str], device_type: str, announce: Announce) -> None:
+    """Pay for imports and first uses, which take seconds, while other processes compile. Nothing is timed."""
+    timer = _timer(device_type)
+    _environment(timer)
     for job in jobs:
+        if job.source not in MODELS:
+            _folder(job.source)
         for peer in peers_of(job.op, job.peers):
             if peer.module and peer.name not in skipped:
                 with suppress(Exception):  # reported when the row is timed
                     import_module(peer.module)
+    if device_type == "cuda" and COMPILE.name not in skipped and any(COMPILE.name in job.peers for job in jobs):
+        # A process's first compile sets Inductor and Triton up, even if its result is cached.
+        with timer.session(), suppress(Exception):
+            x = torch.ones(8, device=timer.device, requires_grad=True)
+            COMPILE.prepare(Call(lambda x: x.sin(), (x,), {}), timer.device, backward=True)
 
 
 def _environment(timer: Timer) -> dict[str, str]:

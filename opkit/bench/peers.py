@@ -57,17 +57,21 @@ def _cuequivariance(adapt: Callable[[Call], Call]) -> Peer:
     return Peer("cuequivariance", adapt, "cuequivariance-torch", module="cuequivariance_torch", warming="alone")
 
 
+def _liger(adapt: Callable[[Call], Call | None]) -> Peer:
+    return Peer("liger", adapt, "liger-kernel", module="liger_kernel.transformers.functional", warming="alone")
+
+
 EAGER = Peer("eager", lambda eager: eager)
 COMPILE = Peer("compile", _compiled)
 
 # Further peers, by op name. List each one's package in the `bench` extra.
 PEERS_BY_OP: dict[str, tuple[Peer, ...]] = {
     "attention_core": (Peer("sdpa", attention.core_sdpa), Peer("sdpa-efficient", attention.core_sdpa_efficient)),
-    "layer_norm": (Peer("liger", liger.layer_norm, "liger-kernel"),),
+    "layer_norm": (_liger(liger.layer_norm),),
     "pair_block": (_cuequivariance(multiplication.pair_block_cuequivariance),),
     "neighbor_pairs": (Peer("vesin", vesin.neighbor_pairs, "vesin", capturable=False),),
-    "rms_norm": (Peer("liger", liger.rms_norm, "liger-kernel"),),
-    "softmax": (Peer("liger", liger.softmax, "liger-kernel"),),
+    "rms_norm": (_liger(liger.rms_norm),),
+    "softmax": (_liger(liger.softmax),),
     "triangle_attention": (
         Peer("sdpa", attention.triangle_sdpa),
         Peer("trifast", attention.triangle_trifast, "trifast", module="trifast", warming="shared"),

@@ -1,12 +1,12 @@
 """A whole benchmark run: choose the rows, warm the compile caches, then measure, print and store them one by one."""
 
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from opkit.bench import store, tables
-from opkit.bench.jobs import Job, import_peers, jobs_of, measure_job
-from opkit.bench.peers import COMPILE, peer_names
+from opkit.bench.jobs import Job, get_ready, jobs_of, measure_job
+from opkit.bench.peers import COMPILE, EAGER, peer_names
 from opkit.bench.results import Row
 from opkit.bench.warm import warm
 from opkit.errors import UsageError, describe_error
@@ -30,6 +30,11 @@ def choose(sources: Sequence[str], texts: Sequence[str]) -> tuple[list[list[Job]
     return plans, broken
 
 
+def contested_first(plans: Sequence[list[Job]]) -> list[list[Job]]:
+    """Ops with no peer but eager torch go last, so that a run that is cut off lacks the rows that say least."""
+    return sorted(plans, key=lambda jobs: all(peer == EAGER.name for job in jobs for peer in job.peers))
+
+
 def skipped_peers(wanted: Collection[str] | None) -> list[str]:
     known = peer_names()
     for name in wanted or ():
@@ -42,21 +47,28 @@ def run(
     plans: Sequence[Sequence[Job]], skipped: Collection[str], device_type: str, results: Path | None, whole_ops: bool
 ) -> list[Row]:
     """With `whole_ops`, an op that was measured to its end also loses the stored rows that it no longer has."""
-    compiling = COMPILE.name not in skipped
+    every_job = [job for jobs in plans for job in jobs]
+    compiling = COMPILE.name not in skipped and any(COMPILE.name in job.peers for job in every_job)
+    preload = ["opkit.bench.jobs", *(["torch._inductor.compile_fx"] if compiling else [])]
     rows: list[Row] = []
-    with Worker(preload=["opkit.bench.jobs", *(["torch._inductor.compile_fx"] if compiling else [])]) as worker:
-        every_job = [job for jobs in plans for job in jobs]
+    storing: Future[None] | None = None
+    # A large file takes a good part of a row's time to rewrite, so that is done while the next row is measured.
+    with Worker(preload=preload) as worker, ThreadPoolExecutor(1) as writer:
         with ThreadPoolExecutor(1) as meanwhile:
-            meanwhile.submit(worker.call, import_peers, every_job, skipped)
+            meanwhile.submit(worker.call, get_ready, every_job, skipped, device_type)
             warm(every_job, device_type, skipped)
         for jobs in plans:
             done: list[Row] = []
             for job in jobs:
                 done.append(_measure(worker, job, skipped, device_type))
                 print(tables.row_text(done[-1]), flush=True)
+                if storing is not None:
+                    storing.result()
                 if results is not None:
-                    store.update(results, done, drop_others=whole_ops and len(done) == len(jobs))
+                    storing = writer.submit(store.update, results, [*done], whole_ops and len(done) == len(jobs))
             rows += done
+    if storing is not None:
+        storing.result()
     return rows
 
 

@@ -18,10 +18,10 @@ Run = Callable[[], object]
 # Is told whose code runs next (None: nobody's in particular), so that a crash can be put down to a contender.
 Announce = Callable[[str | None], None]
 
-BUDGET_US = 50_000  # of GPU time for one figure
+BUDGET_US = 50_000  # the most GPU time for one figure, if that allows the fewest replays
 REPLAY_US = 2_000  # a graph is filled with calls up to this, so that the gap between replays does not count
 MOST_CALLS_PER_GRAPH = 200
-FEWEST_REPLAYS, MOST_REPLAYS = 3, 50
+FEWEST_REPLAYS, MOST_REPLAYS = 3, 11
 
 
 def announce_nothing(name: str | None) -> None:
@@ -85,6 +85,7 @@ class GraphTimer(Timer):
         # Autograd returns to the stream on which it first saw a leaf, and a capture may not touch the default
         # stream. So tensors are made, warmed, captured and replayed on this one.
         self._stream = torch.cuda.Stream()
+        self._lasting_bytes = 0  # allocated when the last session began
 
     @cached_property
     def device_name(self) -> str:
@@ -100,7 +101,10 @@ class GraphTimer(Timer):
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        gc.collect()  # the last workload's tensors
+        # A collection takes as long as a row's replays, so it is only for tensors that the last workload left behind.
+        if torch.cuda.memory_allocated() > self._lasting_bytes:
+            gc.collect()
+        self._lasting_bytes = torch.cuda.memory_allocated()
         self.synchronize()
         with torch.cuda.stream(self._stream):
             yield

@@ -17,6 +17,7 @@ from opkit.worker import Worker, WorkerLostError
 
 GPU_BYTES_PER_WORKER = 5 * 2**30
 GPU_SHARE = 0.8  # for the workers' tensors; the rest is for their CUDA contexts
+MANY_BUILDS = 24  # from here on, starting the processes takes less time than building one by one
 
 Task = tuple[Job, str, bool]  # a row, a contender, and whether the pass includes backward
 
@@ -35,9 +36,8 @@ def tasks_of(jobs: Sequence[Job], skipped: Collection[str], processes: int) -> l
                 shared += [(job, peer.name, any(job.passes))] * processes
             else:
                 alone.append((job, peer.name, any(job.passes)))
-    # opkit's own builds come along, but are not worth starting the processes for.
-    builds = [(job, OPKIT, any(job.passes)) for job in jobs if job.passes and (alone or shared)]
-    return alone + builds + shared
+    builds = [(job, OPKIT, any(job.passes)) for job in jobs if job.passes]
+    return alone + builds + shared if alone or shared or len(builds) >= MANY_BUILDS else []
 
 
 def warm(jobs: Sequence[Job], device_type: str, skipped: Collection[str] = ()) -> None:

@@ -1,13 +1,14 @@
 """The arithmetic and order of graph timing, on a pretend GPU whose clock is exact."""
 
-from contextlib import contextmanager
+import gc
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from opkit.bench.timers import BUDGET_US, GraphTimer
+from opkit.bench.timers import BUDGET_US, MOST_REPLAYS, REPLAY_US, GraphTimer
 
 LAUNCH_GAP_US = 5
 
@@ -71,4 +72,18 @@ def test_contenders_take_turns_within_the_budget(gpu):
     order = [kernels[0] for kernels in gpu.replayed if len(kernels) > 1]
     assert len(order) > 20
     assert all(first != second for first, second in pairwise(order))
-    assert gpu.now == pytest.approx(2 * BUDGET_US, rel=0.2)
+    assert gpu.now == pytest.approx(2 * MOST_REPLAYS * REPLAY_US, rel=0.2)
+    assert gpu.now < 2 * BUDGET_US
+
+
+def test_garbage_is_collected_only_if_a_workload_left_tensors(gpu, monkeypatch):
+    collections = []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(gpu.allocated))
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: nullcontext())
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: gpu.allocated)
+    timer = GraphTimer()
+    for allocated in (0, 64, 64, 32, 48):
+        gpu.allocated = allocated
+        with timer.session():
+            pass
+    assert collections == [64, 48]

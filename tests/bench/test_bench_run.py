@@ -7,9 +7,9 @@ import pytest
 from opkit.bench import host, store
 from opkit.bench.jobs import jobs_of
 from opkit.bench.results import Row
-from opkit.bench.run import _measure
+from opkit.bench.run import _measure, contested_first
 from opkit.bench.timers import Timer
-from opkit.bench.warm import warm
+from opkit.bench.warm import tasks_of, warm
 from opkit.cli import bench, main
 from opkit.core.discovery import open_folder
 from opkit.core.scaffold import new_op
@@ -45,15 +45,27 @@ class ScriptedWorker:
 
 def test_a_row_is_measured_again_without_the_peer_that_crashed():
     scripted = ScriptedWorker("compile")
-    row = _measure(scripted, jobs_of("gelu")[0], [], "cpu")
+    row = _measure(scripted, jobs_of("bias_gelu")[0], [], "cpu")
     assert (row.error, row.absent) == (None, {"compile": "failed: illegal address"})
     assert scripted.left_out == [[], ["compile"]]
 
 
 @pytest.mark.parametrize("culprit", ["opkit", None])
 def test_any_other_crash_fails_the_row(culprit):
-    row = _measure(ScriptedWorker(culprit), jobs_of("gelu")[0], ["compile"], "cpu")
+    row = _measure(ScriptedWorker(culprit), jobs_of("bias_gelu")[0], ["compile"], "cpu")
     assert (row.error, row.absent) == ("illegal address", {"compile": "skipped"})
+
+
+def test_the_catalogue_meets_eager_alone_and_a_users_op_meets_compile_too(tmp_path):
+    catalogue, fused, own = jobs_of("neg"), jobs_of("bias_gelu"), jobs_of(str(new_op("bench_own", tmp_path)))
+    assert [jobs[0].peers for jobs in (catalogue, fused, own)] == [("eager",), *[("eager", "compile")] * 2]
+    assert contested_first([catalogue, fused, own]) == [fused, own, catalogue]
+
+
+def test_builds_alone_are_shared_out_only_if_they_are_many():
+    job = jobs_of("neg")[0]
+    assert tasks_of([job] * 3, [], 16) == []
+    assert tasks_of([job] * 30, [], 16) == [(job, "opkit", True)] * 30
 
 
 def test_host_time_is_a_row_of_an_elementwise_op(monkeypatch):

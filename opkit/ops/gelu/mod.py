@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,10 @@ _op = Elementwise(
     tensors={"input": reals()},
     scalars={"approximate": one_of("none", "tanh")},
     baseline=lambda x, approximate: torch.nn.functional.gelu(x, approximate=approximate),
+    workloads=[
+        *Elementwise.rows("none", lambda x: (x, "none")),
+        *(replace(row, peers=("eager", "compile")) for row in Elementwise.rows("tanh", lambda x: (x, "tanh"))),
+    ],
 )
 
 
