@@ -18,13 +18,13 @@ MEMORY_RIVALS = ("trifast", "cuequivariance")
 def row_text(row: Row) -> str:
     lines = [f"{row.op} {row.label}"]
     for name, figures in row.passes.items():
-        parts = [f"{contender} {_time(time)}" for contender, time in figures.times_us.items()]
+        parts = [f"{contender} {time_text(time)}" for contender, time in figures.times_us.items()]
         if figures.floor_us is not None:
-            parts.append(f"floor {_time(figures.floor_us)}")
+            parts.append(f"floor {time_text(figures.floor_us)}")
         line = f"  {name}: {', '.join(parts)} us"
         if figures.rival is not None:
             measure = "the time" if row.kind == "host" else "the speed"
-            line += f"; {_ratio(figures)} {measure} of {figures.rival}, target {_target(figures)}: {_met(figures)}"
+            line += f"; {ratio_text(figures)} {measure} of {figures.rival}, target {_target(figures)}: {_met(figures)}"
         if figures.peak_bytes:
             line += f"; peak {', '.join(f'{who} {_mib(peak)}' for who, peak in figures.peak_bytes.items())} MiB"
         lines.append(line)
@@ -32,11 +32,35 @@ def row_text(row: Row) -> str:
 
 
 def summary_text(rows: Sequence[Row]) -> str:
-    return _report(rows, _aligned)
+    return "\n\n".join([_report(rows, aligned), *measured_on(rows)])
 
 
 def summary_markdown(rows: Sequence[Row]) -> str:
     return _report(rows, _markdown)
+
+
+def missed_markdown(rows: Sequence[Row]) -> str:
+    """How many targets are met, and every pass that misses its own, the furthest first."""
+    judged = [(row, name, figures) for row in rows for name, figures in row.passes.items() if figures.met is not None]
+    missed = sorted((entry for entry in judged if not entry[2].met), key=lambda entry: _reach(entry[0], entry[2]))
+    blocks = [f"{len(judged) - len(missed)} of {len(judged)} targets are met."] if judged else []
+    for kind, ratio, target in (("gpu", "Speed-up", "Target"), ("host", "Ratio", "At most")):
+        lines = [
+            [f"{row.op} {row.label}", name, str(figures.rival), ratio_text(figures), _target(figures)]
+            for row, name, figures in missed
+            if row.kind == kind
+        ]
+        if lines:
+            blocks.append(_markdown([["Missed", "Pass", "Against", ratio, target], *lines]))
+    if failed := [f"- {row.op} {row.label}: FAILED: {row.error.splitlines()[0]}" for row in rows if row.error]:
+        blocks.append("\n".join(failed))
+    return "\n\n".join(blocks)
+
+
+def _reach(row: Row, figures: Figures) -> float:
+    """The share of its target that a pass attains."""
+    assert figures.ratio is not None
+    return figures.target / figures.ratio if row.kind == "host" else figures.ratio / figures.target
 
 
 def _report(rows: Sequence[Row], layout: Callable[[Table], str]) -> str:
@@ -46,12 +70,13 @@ def _report(rows: Sequence[Row], layout: Callable[[Table], str]) -> str:
             blocks += [CAPTIONS[kind], layout(table(chosen))]
     if notes := [f"- {row.op} {row.label}: {note.splitlines()[0]}" for row in rows for note in _notes(row)]:
         blocks.append("\n".join(notes))
-    return "\n\n".join(blocks + _environments(rows))
+    return "\n\n".join(blocks)
 
 
 def _gpu_table(rows: Sequence[Row]) -> Table:
     ran = (name for row in rows for figures in row.passes.values() for name in figures.times_us)
-    contenders = list(dict.fromkeys([OPKIT, *ran, *(name for row in rows for name in row.absent)]))
+    wanted = (name for row in rows for name, reason in row.absent.items() if reason != "skipped")
+    contenders = list(dict.fromkeys([OPKIT, *ran, *wanted]))
     memory_rivals = [name for name in contenders if name in MEMORY_RIVALS]
     peaks = ["Peak MiB", "Fastest peer's", *(f"{name}'s" for name in memory_rivals)]
     table = [["Workload", *contenders, "Floor", "Speed-up", "Target", "Met", *peaks]]
@@ -60,7 +85,7 @@ def _gpu_table(rows: Sequence[Row]) -> Table:
             [
                 f"{row.op} {row.label}",
                 *(_times(row, name) for name in contenders),
-                _cell(row, lambda figures: _time(figures.floor_us)),
+                _cell(row, lambda figures: time_text(figures.floor_us)),
                 *_verdict(row),
                 _peaks(row, OPKIT),
                 _cell(row, lambda figures: _mib(figures.peak_bytes.get(figures.rival or ""))),
@@ -78,13 +103,13 @@ def _host_table(rows: Sequence[Row]) -> Table:
 
 
 def _verdict(row: Row) -> list[str]:
-    return [_cell(row, _ratio), _cell(row, _target), "failed" if row.error else _cell(row, _met)]
+    return [_cell(row, ratio_text), _cell(row, _target), "failed" if row.error else _cell(row, _met)]
 
 
 def _times(row: Row, contender: str) -> str:
     if contender in row.absent and not any(contender in figures.times_us for figures in row.passes.values()):
         return row.absent[contender].partition(":")[0]
-    return _cell(row, lambda figures: _time(figures.times_us.get(contender)))
+    return _cell(row, lambda figures: time_text(figures.times_us.get(contender)))
 
 
 def _peaks(row: Row, contender: str) -> str:
@@ -96,7 +121,7 @@ def _cell(row: Row, show: Callable[[Figures], str]) -> str:
     return " / ".join(parts) if set(parts) - {"-"} else "-"
 
 
-def _time(microseconds: float | None) -> str:
+def time_text(microseconds: float | None) -> str:
     if microseconds is None:
         return "-"
     return f"{microseconds:.1f}" if microseconds < 100 else f"{microseconds:.0f}"
@@ -106,7 +131,7 @@ def _mib(size: int | None) -> str:
     return "-" if size is None else f"{size / 2**20:.0f}"
 
 
-def _ratio(figures: Figures) -> str:
+def ratio_text(figures: Figures) -> str:
     return "-" if figures.ratio is None else f"{figures.ratio:.2f}x"
 
 
@@ -127,15 +152,28 @@ def _notes(row: Row) -> Iterable[str]:
             yield f"SUSPECT: {contender}'s {name} is faster than the memory allows"
 
 
-def _environments(rows: Sequence[Row]) -> list[str]:
-    lines = []
+def measured_on(rows: Sequence[Row]) -> list[str]:
+    """One line for each setting. Rows that differ only in which packages were installed share theirs."""
+    settings: list[dict[str, str]] = []
     for facts in (row.environment for row in rows if row.environment):
+        if same := next((setting for setting in settings if _agree(setting, facts)), None):
+            same.update(facts | same)
+        else:
+            settings.append(dict(facts))
+    lines = []
+    for facts in settings:
         versions = ", ".join(f"{name} {value}" for name, value in facts.items() if name not in ("device", "date"))
         lines.append(f"Measured on {facts.get('device')}, {facts.get('date')}: {versions}.")
-    return list(dict.fromkeys(lines))
+    return lines
 
 
-def _aligned(table: Table) -> str:
+def _agree(first: dict[str, str], second: dict[str, str]) -> bool:
+    """2.11.0 agrees with 2.11.0+cu130: an index may leave out the build's tag."""
+    pairs = ((first[name], second[name]) for name in first.keys() & second.keys())
+    return all(a in (b, b.partition("+")[0]) or b == a.partition("+")[0] for a, b in pairs)
+
+
+def aligned(table: Table) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from opkit.bench import docs, store, tables
+from opkit.bench import compare, docs, pictures, store, tables
 from opkit.bench.results import Row, is_chosen
 from opkit.build.cache import write_atomically
 from opkit.errors import OpkitError, UsageError
@@ -15,32 +15,82 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-k", dest="texts", action="append", default=[], metavar="TEXT", help="only rows that hold TEXT; repeatable")
     add("--peers", metavar="A,B", help="only these peers; 'eager' spares the wait for torch.compile")
     add("--json", type=Path, metavar="FILE", help="store the results here, beside those of other ops")
-    add("--docs", type=Path, metavar="FILE", help="rewrite this Markdown page's tables from the stored results")
-    add("--no-run", action="store_true", help="measure nothing: show the stored results, and apply --docs")
+    add("--plot", type=Path, metavar="DIR", help="draw each op's results to DIR/OP.png; needs matplotlib")
+    add("--compare", type=Path, metavar="FILE", help="show what changed against the results stored in FILE")
+    add(
+        "--docs",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="rewrite this Markdown page's tables and pictures from the stored results; repeatable",
+    )
+    add("--no-run", action="store_true", help="measure nothing: work from the results stored in --json")
 
 
 def run(args: argparse.Namespace) -> int:
-    # Both files are checked first, so that a slip in a name does not cost a run.
+    # The files and matplotlib are checked first, so that a slip in a name does not cost a run.
     if args.json is None and (args.docs or args.no_run):
         raise UsageError("--docs and --no-run work from stored results: name their file with --json")
     stored = store.read(args.json) if args.json else {}
-    if args.docs:
-        docs.render(args.docs, stored)
-    rows = _recall(args, stored) if args.no_run else _measure(args)
+    earlier = _read_existing(args.compare) if args.compare else None
+    for page in args.docs:
+        pictures.check([picture.path for picture in docs.pictures_of(page, stored)])
+    rows = _recall(args) if args.no_run else _measure(args)
     print(tables.summary_text(rows))
-    if args.docs:
-        write_atomically(args.docs.resolve(), docs.render(args.docs, store.read(args.json)).encode())
-        print(f"Wrote {args.docs}")
+    if earlier is not None:
+        names = _names(args.ops, earlier) + [row.op for row in rows]
+        before = _chosen(earlier, names, args.texts)
+        print(f"\nAgainst {args.compare}:\n\n{compare.changes_text(before, rows)}")
+    if args.plot:
+        for op in dict.fromkeys(row.op for row in rows):
+            _draw(pictures.Picture(args.plot / f"{op}.png", [row for row in rows if row.op == op]))
+    for page in args.docs:
+        _rewrite(page, store.read(args.json))
     return int(not args.no_run and any(row.error for row in rows))
 
 
-def _recall(args: argparse.Namespace, stored: dict[str, list[Row]]) -> list[Row]:
-    if not args.json.exists():
-        raise UsageError(f"{args.json} does not exist")
-    names = [Path(op).resolve().name if op not in stored else op for op in args.ops] or list(stored)
+def _rewrite(page: Path, stored: dict[str, list[Row]]) -> None:
+    for picture in docs.pictures_of(page, stored):
+        _draw(picture)
+    write_atomically(page.resolve(), docs.render(page, stored).encode())
+    print(f"Wrote {page}")
+
+
+def _draw(picture: pictures.Picture) -> None:
+    if picture.panels:
+        pictures.write(picture)
+        print(f"Wrote {picture.path}")
+    else:
+        print(f"Did not write {picture.path}: it has no row of GPU time")
+
+
+def _check_plot(args: argparse.Namespace, ops: list[str]) -> None:
+    if args.plot:
+        pictures.check([args.plot / f"{op}.png" for op in ops])
+
+
+def _read_existing(path: Path) -> dict[str, list[Row]]:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist")
+    return store.read(path)
+
+
+def _names(ops: list[str], stored: dict[str, list[Row]]) -> list[str]:
+    return [op if op in stored else Path(op).resolve().name for op in ops] or list(stored)
+
+
+def _chosen(stored: dict[str, list[Row]], names: list[str], texts: list[str]) -> list[Row]:
+    return [row for name in dict.fromkeys(names) for row in stored.get(name, ()) if is_chosen(row.op, row.label, texts)]
+
+
+def _recall(args: argparse.Namespace) -> list[Row]:
+    stored = _read_existing(args.json)
+    names = _names(args.ops, stored)
     if unknown := [name for name in names if name not in stored]:
         raise UsageError(f"{args.json} holds no results for {', '.join(unknown)}")
-    return [row for name in names for row in stored[name] if is_chosen(row.op, row.label, args.texts)]
+    _check_plot(args, names)
+    return _chosen(stored, names, args.texts)
 
 
 def _measure(args: argparse.Namespace) -> list[Row]:
@@ -53,6 +103,9 @@ def _measure(args: argparse.Namespace) -> list[Row]:
     plans, broken = benchmark.choose(args.ops or [*builtin_names(), *MODELS], args.texts)
     for row in broken:
         print(tables.row_text(row))
+    if not args.ops:
+        plans = benchmark.contested_first(plans)
+    _check_plot(args, [jobs[0].op for jobs in plans])
     device_type = require_gpu()
     if args.json:
         store.check_writable(args.json)

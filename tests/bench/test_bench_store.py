@@ -66,7 +66,7 @@ def test_docs_are_rewritten_between_the_markers(results, tmp_path, newline):
     assert main(command) == 0
     written, text = page.read_bytes(), page.read_text()
     assert text.startswith("# Speed\n<!-- bench: gelu mul -->\n")
-    assert text.endswith("Not measured: mul.\n\n<!-- /bench -->\nThe end.\n")
+    assert "Not measured: mul." in text and text.endswith(".\n\n<!-- /bench -->\nThe end.\n")
     assert "| gelu a | 100 | 200 | missing | 90.0 | 2.00x | 1.5x | met | 2 | - |" in text
     assert "Measured on H100, 2026-01-02: torch 2.11.0." in text
     assert "stale" not in text and "neg" not in text
