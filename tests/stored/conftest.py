@@ -1,0 +1,1 @@
+collect_ignore = ["softclip"]  # test_stored.py runs it

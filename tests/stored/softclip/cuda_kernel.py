@@ -1,0 +1,3 @@
+PTX = "softclip"
+FORWARD = "softclip_forward"
+BACKWARD = "softclip_backward"
