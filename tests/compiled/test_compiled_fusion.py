@@ -54,7 +54,7 @@ def test_every_built_in_formula_is_shown():
 
 def test_the_formula_keeps_the_ops_strides_and_dtypes():
     def function(x, y):
-        return opkit.mul(opkit.swiglu(x.mT, y), 2.0).mT.view(-1)
+        return opkit.mul(opkit.sigmoid_gate(x.mT, y), 2.0).mT.view(-1)
 
     compiled, kept = with_inductors_table(function, dynamic=True)
     tensors = torch.randn(3, 5).bfloat16(), torch.randn(3)
@@ -90,7 +90,7 @@ def test_the_emulator_keeps_the_kernel():
 @pytest.mark.gpu
 def test_inductor_launches_no_kernel_of_a_fused_op():
     def function(x, y):
-        return opkit.mul(opkit.swiglu(x, y.sin()), 2.0) + 1
+        return opkit.mul(opkit.sigmoid_gate(x, y.sin()), 2.0) + 1
 
     tensors = torch.randn(2, 33, 65, device="cuda")
     expected, before = results(function, *tensors), launch_counts.total()

@@ -7,6 +7,7 @@ _op = Elementwise(
     __file__,
     tensors={"gate": reals(), "up": reals()},
     saves={"gate": ["gate", "up"], "up": ["gate"]},
+    keep_kernel=True,  # it sits between two products, and Inductor would compute its output again in backward
     baseline=lambda gate, up: torch.nn.functional.silu(gate) * up,
 )
 
