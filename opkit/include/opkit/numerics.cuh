@@ -105,6 +105,13 @@ template <class T> OPKIT_INLINE float widen_pair(unsigned pair, int index) {
   else return widen(T{static_cast<unsigned short>(index ? pair >> 16 : pair)});
 }
 
+// x rounded to T, and wide again. A pair's conversion is faster than a single one's.
+template <class T, class R> OPKIT_INLINE R round_to(R x) {
+  if constexpr (same_type<T, bfloat16>) return __uint_as_float(narrow_pair<T>(0, x));
+  else if constexpr (same_type<T, half>) return widen_pair<T>(narrow_pair<T>(x, 0), 0);
+  else return T(x);
+}
+
 // The larger or smaller value, and NaN if either is: fmax and fmin drop a NaN, where torch keeps it.
 template <class T> OPKIT_INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> OPKIT_INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }

@@ -29,6 +29,10 @@ template <class Pass, bool Held> struct Along {
   using Kept = select_type<config::single, Real, Stored>;  // a single value fills a register anyway
   Pack<Kept, V> packs[P][R + !R];
   Real sums[S + !S][P][V] = {};
+  // Where registers allow, single values keep their columns too. Else each reduction loads them again, and repeats all
+  // that it computes from them.
+  static constexpr bool keeps_columns = config::single && S == 0 && reads > R && reads * P * sizeof(Real) <= 320;
+  Pack<Real, V> columns[keeps_columns ? P : 1][reads - R + (reads == R)];
 
   OPKIT_INLINE int lane() const { return threadIdx.x; }
   OPKIT_INLINE int lanes() const { return blockDim.x; }
@@ -131,7 +135,9 @@ template <class Pass, bool Held> struct Along {
         Real in[V][reads + !reads];
 #pragma unroll
         for (int k = 0; k < reads; ++k) {
-          const auto values = k < R ? packs[p][k < R ? k : 0].template as<Real>() : load_columns(k, place, mask);
+          const auto values = k < R           ? packs[p][k < R ? k : 0].template as<Real>()
+                              : keeps_columns ? columns[keeps_columns ? p : 0][k < R ? 0 : k - R]
+                                              : load_columns(k, place, mask);
 #pragma unroll
           for (int i = 0; i < V; ++i) in[i][k] = values[i];
         }
@@ -208,6 +214,12 @@ template <class Pass, bool Held> struct Along {
       call.operand(k).typed([&](const auto* data) { aligned &= stride(k) == 1 && is_aligned(data + offset[k]); });
     }
     if constexpr (Held) load_tile(0);
+    if constexpr (keeps_columns) {
+#pragma unroll
+      for (int i = 0; i < P * (reads - R); ++i)
+        if_any(place_of(0, i % P),
+               [&](auto mask) { columns[i % P][i / P] = load_columns(R + i / P, place_of(0, i % P), mask); });
+    }
   }
 
   template <class State> OPKIT_INLINE State combine(State state) {

@@ -131,7 +131,7 @@ template <class Pass, class Loop> class Row {
 
   // To the dtype of the op's outputs.
   OPKIT_INLINE Real rounded(Real x) const {
-    if constexpr (!converts) return widen(narrow<Stored>(x));
+    if constexpr (!converts) return round_to<Stored>(x);
     else if (call_.layout.result == Kind::bf16) return widen(narrow<bfloat16>(x));
     else return call_.layout.result == Kind::f16 ? widen(narrow<half>(x)) : x;
   }
