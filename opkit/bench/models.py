@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from opkit.bench.plain_gpt import PlainGPTBlock
 from opkit.core.domains import reals
@@ -75,5 +76,31 @@ def _pair_blocks() -> list[Workload]:
     ]
 
 
+def against_itself(workload: Workload, name: str) -> Workload:
+    """A row in which "opkit" is opkit's module under torch.compile, and "eager" is the same module without."""
+
+    def eager() -> nn.Module:
+        assert workload.function is not None and workload.baseline is not None
+        module: nn.Module = workload.function()
+        module.load_state_dict(workload.baseline().state_dict())  # whose weights are random
+        return module
+
+    def compiled() -> nn.Module:
+        module = eager()
+        module.compile(fullgraph=True, dynamic=False)
+        return module
+
+    fields: dict[str, Any] = {"target": (1.0, 1.0), "peers": ("eager",), "peers_in_target": None}
+    return replace(workload, label=f"{name} {workload.label}", function=compiled, baseline=eager, **fields)
+
+
+def _compiled_blocks() -> list[Workload]:
+    return [against_itself(gpt_block()[0], "GPT"), against_itself(pair_block(384), "pair")]
+
+
 # `opkit bench` takes these names beside those of ops.
-MODELS: dict[str, Callable[[], list[Workload]]] = {"gpt_block": _gpt_block_and_neighbour, "pair_block": _pair_blocks}
+MODELS: dict[str, Callable[[], list[Workload]]] = {
+    "gpt_block": _gpt_block_and_neighbour,
+    "pair_block": _pair_blocks,
+    "compiled_block": _compiled_blocks,
+}

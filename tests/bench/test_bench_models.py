@@ -27,6 +27,14 @@ def test_the_blocks_rows_pass_their_checks(small_block):
     assert [[figures.target for figures in row.passes.values()] for row in rows] == [[1, 1], [1], [2.4]]
 
 
+def test_a_compiled_row_has_the_same_module_as_its_peer():
+    row = models.against_itself(models.pair_block(3, (4, 2, 2, 2)), "pair")
+    compiled, eager = row.function(), row.baseline()
+    assert type(compiled) is type(eager)
+    assert all(parameter.any() for parameter in eager.parameters() if parameter.dim() == 2)
+    assert (compiled._compiled_call_impl is not None, eager._compiled_call_impl) == (True, None)
+
+
 def test_a_tolerance_is_enforced(small_block):
     assert "beyond atol = rtol" in measure("gpt_block", replace(small_block[2], tolerance=1e-7), [], Timer()).error
 
