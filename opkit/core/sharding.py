@@ -27,4 +27,5 @@ def whole_along(tensor: Tensor, dims: Sequence[int]) -> Tensor:
         return tensor
     from opkit.core import shards
 
-    return shards.gathered(tensor, dims)
+    gathered: Tensor = shards.gathered(tensor, dims)
+    return gathered

@@ -64,12 +64,13 @@ def call(op: Op, run: Callable[..., Any], returned: int, tensors: Tensors, scala
     return wrapped if returned > 1 else wrapped[0]
 
 
-def gathered(tensor: Any, dims: Sequence[int]) -> Tensor:
+def gathered(tensor: Any, dims: Sequence[int]) -> Any:
     placements = tuple(Replicate() if getattr(p, "dim", -1) in dims else p for p in tensor.placements)
-    if torch.compiler.is_dynamo_compiling() or placements == tensor.placements:
-        return _moved(tensor, placements)
-    whole: Tensor = _Move.apply(tensor, placements)  # type: ignore[no-untyped-call]
-    return whole
+    if placements == tensor.placements:
+        return tensor
+    if torch.compiler.is_dynamo_compiling():  # gathering uneven shards leaves gaps that the global strides do not show
+        return tensor.redistribute(tensor.device_mesh, placements).clone()
+    return _Move.apply(tensor, placements)  # type: ignore[no-untyped-call]
 
 
 def _common_mesh(op: Op, tensors: Tensors) -> DeviceMesh:
@@ -169,7 +170,7 @@ class _ToLocal(torch.autograd.Function):
     def forward(ctx: Any, tensor: DTensor, spread: _Spread) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.spread, ctx.given = spread, tensor.placements
-        return _moved(tensor, spread.placements).to_local().detach()
+        return _shard(tensor, spread.placements)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
@@ -185,7 +186,9 @@ class _FromLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: tuple[Any, ...], *shards: Tensor) -> tuple[Tensor, ...]:
         ctx.spreads, final, guarded_inputs, guarded_results = options
-        results = [_moved(_wrapped(t, s), final or s.placements) for t, s in zip(shards, ctx.spreads, strict=True)]
+        results = [_wrapped(t, s.mesh, s.placements, s.whole) for t, s in zip(shards, ctx.spreads, strict=True)]
+        if final is not None:
+            results = [result if result.placements == final else _moved(result, final) for result in results]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(r for r, t in zip(results, shards, strict=True) if not t.requires_grad))
         ctx.save_for_backward(*guarded_inputs, *(results[index] for index in guarded_results))
@@ -206,7 +209,7 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, placements: Placements) -> Tensor:
         ctx.given, ctx.placements = tensor.placements, placements
-        return tensor.redistribute(tensor.device_mesh, placements)
+        return _moved(tensor, placements)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[Tensor, None]:
@@ -219,16 +222,21 @@ def _for_gradient(given: Placement) -> Placement:
     return given if type(given) is Shard else Replicate()
 
 
+def _shard(tensor: DTensor, placements: Placements) -> Tensor:
+    placed = tensor if tensor.placements == placements else tensor.redistribute(tensor.device_mesh, placements)
+    return placed.to_local().detach()
+
+
 def _moved(tensor: DTensor, placements: Placements) -> DTensor:
-    return tensor if tensor.placements == placements else tensor.redistribute(tensor.device_mesh, placements)
+    return _wrapped(_shard(tensor, placements), tensor.device_mesh, placements, tensor)
 
 
-def _wrapped(shard: Tensor, spread: _Spread) -> DTensor:
+def _wrapped(shard: Tensor, mesh: DeviceMesh, placements: Placements, whole: Tensor) -> DTensor:
     """DTensor judges a view by the global strides, so the shard's axes must lie in their order."""
-    shard, whole = shard.detach(), spread.whole
+    shard = shard.detach()
     strides = layout.strides_like(shard.shape, whole)
     axes = zip(shard.shape, shard.stride(), strides, strict=True)
     if any(layout.surely(size > 1) and layout.surely(has != needs) for size, has, needs in axes):
         shard = shard.new_empty_strided(shard.shape, strides).copy_(shard)
     global_strides = tuple(layout.strides_like(whole.shape, whole))
-    return DTensor.from_local(shard, spread.mesh, spread.placements, shape=whole.shape, stride=global_strides)
+    return DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=global_strides)
