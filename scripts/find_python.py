@@ -22,7 +22,8 @@ OLDEST_TORCH = (2, 11)
 OLD_PYTHON = "Python 3.11 or later"
 
 TEST_MODULES = ["pytest", "xdist", "hypothesis", "numpy"]
-MODULES = {"demo": [], "test": TEST_MODULES, "dev": [*TEST_MODULES, "ruff", "mypy", "matplotlib", "rich", "scipy"]}
+DEV_MODULES = ["ruff", "mypy", "importlinter", "build", "setuptools", "matplotlib", "rich", "scipy"]
+MODULES = {"demo": [], "test": TEST_MODULES, "dev": [*TEST_MODULES, *DEV_MODULES]}
 
 
 def has_gpu() -> bool:

@@ -131,7 +131,7 @@ def mutates(operator: Any) -> bool:
 
 def compiles_plainly(tensors: Iterable[Tensor | None]) -> bool:
     """Under torch.compile: whether only reverse-mode autograd will see this call, on ordinary tensors."""
-    plain = all(t is None or type(t) is Tensor or type(t) is Parameter for t in tensors)
+    plain = all(t is None or type(t) in (Tensor, Parameter) for t in tensors)
     return plain and not (is_exporting() or transforms_active() or forward_ad._current_level >= 0)
 
 

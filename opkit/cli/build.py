@@ -15,7 +15,7 @@ from opkit.errors import ToolchainError
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("ops", nargs="*", metavar="OP", help="a built-in name or a folder (default: every built-in op)")
+    add("ops", nargs="*", metavar="OP", help="an op's name or folder (default: every built-in op)")
     add("--arch", type=_arch, metavar="N", help="such as 90 (default: the GPU present, else each op's lowest)")
     add("--out", type=Path, metavar="DIR", help="also write the PTX and its manifest here")
     add("--compiler", choices=["nvrtc", "nvcc"], help="default: $OPKIT_COMPILER, else nvrtc")

@@ -13,7 +13,7 @@ from opkit.testing.runner import TIME_LIMIT_S
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("ops", nargs="*", metavar="OP", help="a built-in name or a folder (default: every built-in op)")
+    add("ops", nargs="*", metavar="OP", help="an op's name or folder (default: every built-in op)")
     add("--json", type=Path, metavar="FILE", help="write every result here")
     add("--seed", type=int, default=0, metavar="N", help="chooses the inputs (default: 0)")
     add("--deep", action="store_true", help="try many more inputs")

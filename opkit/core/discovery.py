@@ -1,8 +1,8 @@
 """Finding op folders and opening them."""
 
-import importlib
 import inspect
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -12,9 +12,10 @@ from typing import Any
 
 from opkit.build.unit import Unit
 from opkit.core.op import Op
-from opkit.core.source import check_folder, forget_modules, is_op_name, run_file
+from opkit.core.packages import PackagedOp, installed_ops
+from opkit.core.source import check_folder, forget_modules, import_enclosing_packages, import_op, op_names_in, run_file
 from opkit.core.workload import Workload
-from opkit.errors import FolderError, UsageError
+from opkit.errors import FolderError, OpkitError, UsageError
 
 BUILTIN_DIR = Path(__file__).resolve().parent.parent / "ops"
 
@@ -54,22 +55,46 @@ class OpFolder:
 
 
 def builtin_names() -> list[str]:
-    return sorted(path.name for path in BUILTIN_DIR.iterdir() if is_op_name(path.name) and (path / "mod.py").is_file())
+    return op_names_in(BUILTIN_DIR)
 
 
 def open_folder(op: str | os.PathLike[str]) -> OpFolder:
-    """Open a built-in op by its name, or any op folder by its path. A path is read afresh each time."""
+    """Open an op by its name, or any op folder by its path. A path is read afresh each time.
+
+    A built-in op comes first, then a folder, then a package's op: installing a package changes no name's meaning.
+    """
     if isinstance(op, str) and op in builtin_names():
-        check_folder(BUILTIN_DIR / op)
-        return _describe(BUILTIN_DIR / op, importlib.import_module(f"opkit.ops.{op}.mod"))
+        return open_packaged(_builtin(op))
     folder = Path(op).expanduser().resolve()
     if not folder.is_dir():
-        close = get_close_matches(os.fspath(op), builtin_names(), n=1)
-        hint = f"; did you mean {close[0]}?" if close else "; `opkit list` names the built-in ops"
-        raise UsageError(f"{os.fspath(op)!r} is neither a built-in op nor a folder{hint}")
+        return open_packaged(_find_packaged(op))
     check_folder(folder)
+    import_enclosing_packages(folder)
     forget_modules(folder)
     return _describe(folder, run_file(folder, "mod"))
+
+
+def open_packaged(op: PackagedOp) -> OpFolder:
+    return _describe(op.path, import_op(op.package, op.path))
+
+
+def _builtin(name: str) -> PackagedOp:
+    return PackagedOp("opkit.ops", BUILTIN_DIR / name)
+
+
+def _find_packaged(name: str | os.PathLike[str]) -> PackagedOp:
+    installed, errors = installed_ops()
+    known = [*map(_builtin, builtin_names()), *installed]
+    found = [op for op in known if name in (op.path.name, op.full_name)]  # a Path equals no name
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise UsageError(f"{name!r} is ambiguous: write {' or '.join(op.full_name for op in found)}")
+    names = [*(op.path.name for op in known), *(op.full_name for op in installed)]
+    close = get_close_matches(os.fspath(name), names, n=1)
+    hint = f"did you mean {close[0]}?" if close else "`opkit list` names the ops"
+    problem = f"{os.fspath(name)!r} is neither a built-in op nor a folder, and no installed package has it; {hint}"
+    raise UsageError("\n".join([problem, *(f"Note that {error}" for error in errors)]))
 
 
 def _describe(folder: Path, module: ModuleType) -> OpFolder:
@@ -89,6 +114,18 @@ def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
 
 
 def register_all() -> None:
-    """Define every built-in op in torch, as a process must before it loads an exported program."""
+    """Define every built-in and installed op in torch, as a process must before it loads an exported program.
+
+    A package's op that cannot be loaded gives a warning, so that it stops no program that does not use it.
+    """
     for name in builtin_names():
         open_folder(name)
+    installed, errors = installed_ops()
+    problems = [str(error) for error in errors]
+    for op in installed:
+        try:
+            open_packaged(op)
+        except OpkitError as error:
+            problems.append(f"{op.full_name}: {error}")
+    for problem in problems:
+        warnings.warn(f"opkit.register_all() left something out: {problem}", RuntimeWarning, stacklevel=2)

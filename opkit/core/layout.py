@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opkit.backends import torch_private
 from opkit.core.abi import ALIGNMENT
 
 Shape = Sequence[int]
@@ -131,7 +132,7 @@ def _fresh(value: Tensor, like: Tensor, others: Sequence[Tensor | None]) -> Tens
         like.stride(),
         0,
     )
-    if laid_out and value.device == like.device and value._base is None:
+    if laid_out and value.device == like.device and not torch_private.is_view(value):
         address = value.untyped_storage().data_ptr()
         if address and all(other is None or other.untyped_storage().data_ptr() != address for other in others):
             return value

@@ -7,12 +7,13 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from opkit.errors import FolderError, OpkitError
+from opkit.errors import FolderError, OpkitError, describe_error
 
 FILES = ("mod.py", "cpu_kernel.py", "cuda_kernel.py", "op.cu")
 PLACEHOLDER = "my_op"
@@ -63,6 +64,10 @@ class Source:
 
 def is_op_name(name: str) -> bool:
     return re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) is not None
+
+
+def op_names_in(directory: Path) -> list[str]:
+    return sorted(path.name for path in directory.iterdir() if is_op_name(path.name) and (path / "mod.py").is_file())
 
 
 def check_folder(folder: Path) -> None:
@@ -128,6 +133,13 @@ class _SourceOnlyLoader(SourceFileLoader):
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
+def import_enclosing_packages(folder: Path) -> None:
+    """A package that imports its ops must do so first, or a relative import in mod.py would meet it half run."""
+    if parent := package_name(folder).rpartition(".")[0]:
+        with suppress(Exception, SystemExit):  # an op that needs the package raises the same error when it is run
+            importlib.import_module(parent)
+
+
 def forget_modules(folder: Path) -> None:
     """Have the next import of any module in the folder read its source again."""
     package = package_name(folder)
@@ -151,6 +163,19 @@ def run_file(folder: Path, stem: str) -> ModuleType:
             raise
         raise FolderError(describe_failure(error, folder) or f"{path}: {error}") from error
     return module
+
+
+def import_op(package: str, folder: Path) -> ModuleType:
+    """The folder's mod.py, as the module that an ordinary import gives."""
+    check_folder(folder)
+    name = f"{package}.{folder.name}.mod"
+    try:
+        return importlib.import_module(name)
+    except OpkitError:
+        raise
+    except (Exception, SystemExit) as error:
+        place = describe_failure(error, folder.parents[package.count(".")])
+        raise FolderError(place or f"{name}: {describe_error(error)}") from error
 
 
 def describe_failure(error: BaseException, folder: Path) -> str | None:

@@ -1,0 +1,3 @@
+PTX = "snake"
+FORWARD = "snake_forward"
+BACKWARD = "snake_backward"
