@@ -12,6 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from opkit.core.discovery import builtin_names
     from opkit.core.scaffold import new_op
 
     folder = new_op(args.name, args.dir, args.kind)
@@ -21,4 +22,6 @@ def run(args: argparse.Namespace) -> int:
     print(f"  build it:  opkit build {shlex.quote(path)}")
     print(f"  check it:  opkit check {shlex.quote(path)}")
     print(f"  call it:   {args.name} = opkit.load({path!r})")
+    if args.name in builtin_names():
+        print(f"Always give commands its path: `opkit check {args.name}` would check the built-in op of that name.")
     return 0

@@ -110,7 +110,11 @@ def _describe(folder: Path, module: ModuleType) -> OpFolder:
 
 def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
     """Return the function of the op folder at `path`. Loading a folder again picks up its edits."""
-    return open_folder(Path(path)).function
+    folder = Path(path).expanduser().resolve()
+    if not folder.is_dir():
+        hint = f"; the built-in op is opkit.{path}" if path in builtin_names() else ""
+        raise UsageError(f"there is no op folder at {folder}: opkit.load takes the folder that holds mod.py{hint}")
+    return open_folder(folder).function
 
 
 def register_all() -> None:

@@ -232,6 +232,7 @@ class Op(ABC):
     def unit(self, *variant: Any) -> Unit:
         """The compilation for one variant. It stays the same object, so that backends can keep it loaded."""
         if variant not in self._units:
+            self.source.warn_if_kernel_edited()
             self._units[variant] = self._make_unit(*variant)
         return self._units[variant]
 

@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
@@ -27,10 +28,23 @@ class Source:
         check_folder(folder)
         self.folder = folder
         self.digest = _digest(folder)
+        self._kernel_text = (folder / "op.cu").read_bytes()
         self.cpu = run_file(folder, "cpu_kernel")
         self.cuda = run_file(folder, "cuda_kernel")
         self.ptx = self.symbol("PTX")
         self.name = folder.name if is_op_name(folder.name) else self.ptx
+
+    def warn_if_kernel_edited(self) -> None:
+        """Variants are built when first needed, so after an edit an op would run old and new code side by side."""
+        path = self.folder / "op.cu"
+        with suppress(OSError):  # the build reports a file that it cannot read
+            if path.read_bytes() != self._kernel_text:
+                warnings.warn(
+                    f"{path} has changed since {self.name} was loaded, so its kernels may mix old and new code: "
+                    "call opkit.load again, or restart",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
 
     def symbol(self, constant: str) -> str:
         """A name that cuda_kernel.py declares."""

@@ -74,6 +74,11 @@ def test_new_never_overwrites(command, tmp_path):
     assert (tmp_path / "mine" / "op.cu").read_text() == "my work"
 
 
+def test_new_says_when_a_built_in_op_has_the_name(command, tmp_path):
+    assert "built-in" in command("new", "softmax", "--dir", tmp_path)[1]
+    assert "built-in" not in command("new", "mine", "--dir", tmp_path)[1]
+
+
 def test_a_file_system_error_is_one_line(command, tmp_path):
     (tmp_path / "file").touch()
     status, output = command("new", "mine", "--dir", tmp_path / "file" / "below")

@@ -4,6 +4,7 @@ import importlib
 import re
 import shutil
 import sys
+import warnings
 
 import pytest
 import torch
@@ -23,6 +24,21 @@ def test_loading_again_picks_up_edits(folder, edit, device):
         edit(folder / "op.cu", f"return {before}limit *", f"return {factor} * limit *")
         edit(folder / "cpu_kernel.py", f"return {before}limit *", f"return {factor} * limit *")
         assert opkit.load(folder)(x).item() == int(factor)
+
+
+def test_a_variant_built_after_an_edit_warns(folder, edit):
+    op = open_folder(folder).op
+    edit(folder / "op.cu", "return limit *", "return 2 * limit *")
+    with pytest.warns(RuntimeWarning, match="op.cu has changed since softclip was loaded"):
+        op.units()
+    with warnings.catch_warnings(action="error"):
+        assert open_folder(folder).units()
+
+
+def test_load_says_where_it_looked(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=f"no op folder at {tmp_path}/gelu: .*the built-in op is opkit.gelu"):
+        opkit.load("gelu")
 
 
 def test_loading_again_picks_up_a_new_signature(folder, edit):

@@ -1,6 +1,6 @@
 #include <opkit/elementwise.cuh>
 
-// T is float, or double for fp64 tensors.
+// T is float, or double for fp64 tensors. With several tensors, df is `auto` and returns opkit::partials(dx, dy).
 struct Op {
   template <class T> __device__ static T f(T x, T limit) { return limit * tanh(x / limit); }
 
