@@ -1,48 +1,146 @@
-"""The manual's steps work as written."""
+"""The manual's examples work as written, its links lead somewhere, and type checkers see the ops."""
 
+import ast
 import re
 import shlex
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
+import opkit
 from opkit.cli import main
+from opkit.core.discovery import builtin_names
 from scripts.write_stub import STUB, stub
 
 ROOT = Path(__file__).parent.parent
-
-
-def code_blocks(text):
-    return [(m[2], textwrap.dedent(m[3])) for m in re.finditer(r"^( *)```(\w+)\n(.*?)^\1```", text, re.M | re.S)]
-
-
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/*.md"))]
+FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.M | re.S)
 WALKS = dict(re.findall(r"^# (Adding [^\n]*)\n(.*?)(?=^# |\Z)", (ROOT / "CONTRIBUTING.md").read_text(), re.M | re.S))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("title", WALKS)
-def test_contributing_steps(title, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = code_blocks(WALKS[title])
-    assert len(blocks) > 3
-    for language, code in blocks:
+def code_blocks(text):
+    return [(m[2], textwrap.dedent(m[3])) for m in FENCE.finditer(text)]
+
+
+def is_script(language, code):
+    return language in ("py", "python") and code.startswith(("import ", "from "))
+
+
+def follow(text, commands=()):
+    """Write the text's files, and run its scripts and its lines that start with one of `commands`. Counts the steps."""
+    steps = 0
+    for language, code in code_blocks(text):
         if file := re.match(r"(?:#|//) (\w+/[\w.]+)\n", code):
             assert Path(file[1]).exists()
             Path(file[1]).write_text(code)
         elif language == "sh":
             for line in code.splitlines():
-                assert main(shlex.split(line, comments=True)[1:]) == 0
+                if line.startswith(commands):
+                    assert main(shlex.split(line, comments=True)[1:]) == 0
+        elif is_script(language, code):
+            exec(code, {"__name__": "__main__"})
         else:
-            exec(code, {})
+            continue
+        steps += 1
+    return steps
+
+
+@pytest.fixture
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", WALKS)
+def test_contributing_steps(title, empty_folder):
+    assert follow(WALKS[title], "opkit ") == len(code_blocks(WALKS[title])) > 3
+
+
+@pytest.mark.parametrize(
+    ("page", "name", "tensors"), [("README.md", "softclip", 1), ("docs/elementwise.md", "gated", 2)]
+)
+def test_a_whole_op(page, name, tensors, empty_folder):
+    """A whole `opkit check` would cost ten times as much, and the walks above run it."""
+    assert follow((ROOT / page).read_text(), "opkit new") > 3
+    function = opkit.load(name)
+    inputs = [torch.randn(5, dtype=torch.float64, requires_grad=True) for _ in range(tensors)]
+    expected = function(*inputs, 2.0)
+    assert torch.autograd.gradcheck(function, (*inputs, 2.0))
+    with opkit.backend("emulator"):
+        torch.testing.assert_close(function(*inputs, 2.0), expected)
+        assert torch.autograd.gradcheck(function, (*inputs, 2.0))
+
+
+def has_scripts(page):
+    return any(is_script(*block) for block in code_blocks(page.read_text()))
+
+
+# Those of shipping.md need its package installed, which tests/shipping does.
+SCRIPTED = [page for page in PAGES if page.parent.name == "docs" and page.stem != "shipping" and has_scripts(page)]
+
+
+@pytest.mark.parametrize("page", SCRIPTED, ids=lambda page: page.name)
+def test_a_pages_scripts_run(page, empty_folder):
+    Path("script.py").touch()  # emulator.md runs it
+    assert follow(page.read_text()) > 0
+
+
+def test_fragments_are_python():
+    blocks = [block for page in PAGES for block in code_blocks(page.read_text())]
+    assert all(ast.parse(code).body for language, code in blocks if language in ("py", "python"))
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text())  # a C++ lambda looks like a link, and a comment like a heading
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    return [((page.parent / file).resolve() if file else page, anchor) for file, anchor in found]
 
 
 def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)  # a C++ lambda looks like a link
-        for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    broken = [
+        f"{page.name} links to {target.name}#{anchor}"
+        for page in PAGES
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert not broken
+
+
+def test_the_readme_lists_every_page():
+    listed = {target for target, _ in links(ROOT / "README.md")}
+    assert {page.resolve() for page in ROOT.glob("docs/*.md")} <= listed
 
 
 def test_the_stub_is_current():
     assert STUB.read_text() == stub(), "run `python -m scripts.write_stub`"
+
+
+def test_mypy_sees_every_ops_signature(empty_folder):
+    pytest.importorskip("mypy")
+    right = ["import torch", "import opkit", "x = torch.ones(3)", "opkit.leaky_relu(x, negative_slope=0.1)"]
+    wrong = ["opkit.leaky_relu(x, 'steep')", "opkit.swiglu(x)", "opkit.gleu(x)"]
+    unknown = [f"opkit.{name}(x, no_such_argument=1)" for name in builtin_names()]
+    Path("user.py").write_text("\n".join(right + wrong + unknown))
+    Path("opkit").symlink_to(Path(opkit.__file__).parent)
+    # Reading torch would take half a minute, so only the stub and the ops' own files are followed.
+    Path("mypy.ini").write_text(
+        "[mypy]\nfollow_imports = skip\nignore_missing_imports = True\ncache_dir = /dev/null\n"
+        "[mypy-opkit,opkit.ops.*.mod]\nfollow_imports = silent\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--no-site-packages", "user.py"]
+    report = subprocess.run(command, capture_output=True, text=True).stdout
+    failed = {int(line) for line in re.findall(r"^user.py:(\d+): error", report, re.M)}
+    assert failed == set(range(len(right) + 1, len(right + wrong + unknown) + 1)), report
+    assert set(re.findall(r'argument "no_such_argument" for "(\w+)"', report)) == set(builtin_names())
