@@ -78,7 +78,7 @@ def _traced(formula: Callable[[], list[Tensor]], likes: list[Tensor], reads: Ten
     """The formula's results, or none to keep the kernel."""
     try:
         # A decomposition may neither change a tensor nor read a value. cpu_kernel.py was never asked to avoid that.
-        with torch_private.without_proxy_tracing(), _OnlyTraceable():
+        with torch_private.without_proxy_tracing(), _OnlyTraceable():  # type: ignore[no-untyped-call]
             formula()
     except Exception:
         return []
