@@ -69,7 +69,6 @@ _legacy_batched = private("_C._functorch.is_legacy_batchedtensor")
 _unpack_dual = private("_unpack_dual")
 private("autograd.forward_ad._current_level")
 private("autograd.profiler._is_profiler_enabled")
-private("compiler._is_exporting_flag")
 private("Tensor._base")
 private("nn.Module._load_from_state_dict")  # opkit.nn overrides it
 # If this were renamed, clearing it would do nothing, and a copy of a module would run the original.
@@ -94,9 +93,14 @@ class EagerMode(TorchDispatchMode):
         return False
 
 
-def is_exporting() -> bool:
-    """torch 2.11's public function says yes under every torch.compile."""
-    return torch.compiler._is_exporting_flag
+if torch.__version__ >= "2.13":
+    is_exporting = torch.compiler.is_exporting
+else:
+    private("compiler._is_exporting_flag")
+
+    def is_exporting() -> bool:
+        """An older torch's public function says yes under every torch.compile."""
+        return torch.compiler._is_exporting_flag
 
 
 def raw_stream_getter() -> Any:

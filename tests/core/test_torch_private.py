@@ -22,6 +22,7 @@ OTHER_NAMES = [
     "_C.DispatchKeySet",
     "_C.DispatchKey.AutogradCUDA",
     "_ops.OpOverload._schema",
+    *(["compiler._is_exporting_flag"] if torch.__version__ < "2.13" else []),
     *(f"nn.Module.{name}" for name in (*torch_private._HOOK_TABLES, "_parameters", "_modules")),
 ]
 
