@@ -52,6 +52,8 @@ def test_transform(subject, transform, device):
 def test_compiled_transform(name, transform):
     torch.compiler.reset()
     ours, plain = SUBJECTS[name]
+    if transform == "jacfwd_jacfwd" and torch.__version__ >= "2.16":
+        pytest.skip("this torch cannot compile jacfwd(jacfwd) even of x * w")
     compiled = torch.compile(lambda x, w: TRANSFORMS[transform](ours, x, w), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*inputs("cpu")), TRANSFORMS[transform](plain, *inputs("cpu")))
 
