@@ -21,6 +21,12 @@ collect_garbage_rarely()
 COPIED_OPS = {"attend": "samples", "indexing": "samples", "scored": "scored", "copies": "hopper", "copy": "fused"}
 
 
+def is_slow(item):
+    if item.path.name == "mod.py":
+        return item.path.parent.name.startswith(("triangle", "attention"))
+    return item.get_closest_marker("slow") and not item.get_closest_marker("xdist_group")
+
+
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
@@ -28,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
             if groups := [COPIED_OPS[name] for name in getattr(item, "fixturenames", ()) if name in COPIED_OPS]:
                 item.add_marker(pytest.mark.xdist_group(groups[0]))
         # A slow test that came last would leave the other processes idle.
-        items.sort(key=lambda item: not item.get_closest_marker("slow") or bool(item.get_closest_marker("xdist_group")))
+        items.sort(key=lambda item: not is_slow(item))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -22,7 +22,8 @@ from opkit.bench.models import MODELS
 from opkit.bench.peers import COMPILE, EAGER, PEERS_BY_OP, peers_of
 from opkit.bench.results import OPKIT, Row, is_chosen
 from opkit.bench.timers import Announce, Timer, timer_for
-from opkit.core.discovery import OpFolder, builtin_names, open_folder
+from opkit.core.discovery import BUILTIN_DIR, OpFolder, builtin_names, open_folder
+from opkit.core.packages import installed_ops
 from opkit.core.workload import Workload
 
 _folder = cache(open_folder)
@@ -42,7 +43,7 @@ class Job:
 def jobs_of(source: str, texts: Collection[str] = ()) -> list[Job]:
     """One job for each row of the op or model; with `texts`, for those whose name holds one."""
     folder = None if source in MODELS else open_folder(source)
-    name, workloads = (folder.name, _workloads_of(source, folder)) if folder else (source, MODELS[source]())
+    name, workloads = (_name_of(folder), _workloads_of(source, folder)) if folder else (source, MODELS[source]())
     jobs = []
     for index, workload in enumerate(workloads):
         peers = tuple(peer.name for peer in peers_of(name, workload.peers))
@@ -50,6 +51,12 @@ def jobs_of(source: str, texts: Collection[str] = ()) -> list[Job]:
     if folder and host.tensor_count(folder):
         jobs.append(Job(source, name, host.LABEL, None))
     return [job for job in jobs if is_chosen(job.op, job.label, texts)]
+
+
+def _name_of(folder: OpFolder) -> str:
+    """Results are stored by this, so an op of a package has its full name."""
+    installed = [] if folder.path.parent == BUILTIN_DIR else installed_ops()[0]
+    return next((op.full_name for op in installed if op.path == folder.path), folder.name)
 
 
 def _workloads_of(source: str, folder: OpFolder) -> list[Workload]:
@@ -71,7 +78,7 @@ def measure_job(job: Job, left_out: Collection[str], device_type: str, announce:
     else:
         peers = [peer for peer in peers_of(job.op, job.peers) if peer.name not in left_out]
         row = measure(job.op, _workload(job), peers, timer, announce)
-    row.environment = _environment(timer)
+    row.op, row.environment = job.op, _environment(timer)
     return row
 
 

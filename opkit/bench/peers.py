@@ -82,7 +82,7 @@ PEERS_BY_OP: dict[str, tuple[Peer, ...]] = {
 
 
 def peers_of(op: str, only: Collection[str] | None = None) -> tuple[Peer, ...]:
-    peers = {peer.name: peer for peer in (EAGER, COMPILE, *PEERS_BY_OP.get(op, ()))}
+    peers = {peer.name: peer for peer in (EAGER, COMPILE, *PEERS_BY_OP.get(op.rpartition(".")[2], ()))}
     if unknown := [name for name in only or () if name not in peers]:
         raise FolderError(f"a workload of {op} names the peer {unknown[0]!r}; its peers are {', '.join(peers)}")
     return tuple(peer for name, peer in peers.items() if only is None or name in only)

@@ -55,12 +55,17 @@ class OpFile(pytest.File):
             require_hypothesis()
         except OpkitError as error:
             raise self.CollectError(str(error)) from None
-        if self.config.pluginmanager.hasplugin("xdist"):  # under --dist=loadgroup, one process builds the op
-            self.add_marker(pytest.mark.xdist_group(self.path.parent.name))
         for backend in BACKENDS:
             for check in check_names(backend):
-                yield CheckItem.from_parent(self, name=f"{backend}-{check}", backend=backend, check=check)
-        yield KernelRunsItem.from_parent(self, name="kernel_runs")
+                item = CheckItem.from_parent(self, name=f"{backend}-{check}", backend=backend, check=check)
+                yield self._grouped(item, "-cuda" if backend == "cuda" else "")
+        yield self._grouped(KernelRunsItem.from_parent(self, name="kernel_runs"), "")
+
+    def _grouped(self, item: pytest.Item, suffix: str) -> pytest.Item:
+        """Under --dist=loadgroup, one process builds the op for the host, and one for the GPU."""
+        if self.config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(self.path.parent.name + suffix))
+        return item
 
 
 class _OpItem(pytest.Item):

@@ -13,6 +13,7 @@ from opkit.bench.calls import Call
 from opkit.bench.measure import measure
 from opkit.bench.peers import EAGER, peers_of
 from opkit.bench.timers import Timer
+from opkit.core.packages import PackagedOp
 from opkit.errors import FolderError
 
 
@@ -46,6 +47,12 @@ def test_a_row_runs_only_its_own_peers(small_block, monkeypatch):
     assert (list(row.passes["forward"].times_us), row.absent) == (["opkit", "eager"], {})
     with pytest.raises(FolderError, match="'liger'; its peers are eager, compile"):
         peers_of("gelu", ["liger"])
+
+
+def test_an_op_of_a_package_is_stored_under_its_full_name(folder, monkeypatch):
+    assert {job.op for job in jobs.jobs_of(str(folder))} == {"softclip"}
+    monkeypatch.setattr(jobs, "installed_ops", lambda: ([PackagedOp("acme.ops", folder.resolve())], []))
+    assert {job.op for job in jobs.jobs_of(str(folder))} == {"acme.softclip"}
 
 
 def test_each_text_adds_rows():
