@@ -107,11 +107,11 @@ class _OnCases(Check):
         inputs, wish = inputs_for(folder.op), self.wish
         if effort.deep and wish.layouts == Wish().layouts and wish.dtypes != (torch.float64,):
             wish = replace(wish, dtypes=Wish().dtypes)
-        if backend != "reference":
-            wish = _with_kernels(wish, folder.op)
         elif backend == "sanitized" and folder.op.family != "custom":
             # A sanitized build is slow, and every access is the family's, the same for each dtype.
             wish = replace(wish, dtypes=(torch.bfloat16,))
+        if backend != "reference":
+            wish = _with_kernels(wish, folder.op)
         failures: list[Failure] = []
 
         def attempt(case: Case) -> None:
@@ -128,7 +128,7 @@ class _OnCases(Check):
         try:
             if self.draws:
                 _attempt_drawn(attempt, folder.op, wish, self.draws, effort)
-            for case in inputs.fixed(wish) if self.fixed else [inputs.usual(wish)]:
+            for case in inputs.fixed(wish) if self.fixed else _usual_cases(inputs, wish):
                 attempt(case)
         except (Mismatch, hypothesis.errors.Flaky):
             raise failures[-1] from None
@@ -137,6 +137,13 @@ class _OnCases(Check):
         trial = Trial(folder.op, case, backend)
         with self._reporting(folder, backend, case, str(trial)):
             self.test(trial)
+
+
+def _usual_cases(inputs: Inputs, wish: Wish) -> Iterator[Case]:
+    """A few draws may all be contiguous, and then say nothing about strides."""
+    yield (usual := inputs.usual(wish))
+    if "transposed" in wish.layouts:
+        yield replace(usual, tensors=tuple(t and replace(t, layout="transposed") for t in usual.tensors))
 
 
 def _with_kernels(wish: Wish, op: Op) -> Wish:

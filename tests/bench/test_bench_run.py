@@ -24,7 +24,7 @@ def folder_with(directory, name, workloads):
 import os, torch
 from opkit.core.workload import Sample, Workload
 X = (Sample((4, 33), torch.float32), 2.0)
-type(_op).workloads = lambda op, function: {workloads}
+_op.workloads = lambda function: {workloads}
 """)
     return str(folder)
 
