@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch
 import opkit
 from opkit.backends.device import launch_counts
 from opkit.core.scaffold import new_op
+from opkit.testing.gpu_slots import SPARE_BYTES, gpu_slot
 from opkit.testing.jobs import collect_garbage_rarely
 
 # The tests run side by side, so threads within one would only compete.
@@ -66,6 +68,21 @@ def kernel_device(request):
     before = launch_counts.total()
     yield from on_backend(request.param)
     assert launch_counts.total() > before, "no kernel was launched"
+
+
+@pytest.fixture
+def claim_gpu_memory():
+    """For a test that needs gigabytes. It has the GPU's one slot, and calls this with its bytes, which may skip it."""
+
+    def claim(needed):
+        if torch.cuda.mem_get_info()[0] < needed + SPARE_BYTES:
+            pytest.skip(f"needs {needed >> 30} GiB of free GPU memory")
+
+    with gpu_slot():
+        torch.cuda.empty_cache()
+        yield claim
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

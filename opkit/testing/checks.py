@@ -24,6 +24,7 @@ from opkit.testing.draw import Inputs, Wish
 from opkit.testing.draw_custom import CustomInputs
 from opkit.testing.draw_elementwise import ElementwiseInputs
 from opkit.testing.draw_rowwise import RowwiseInputs
+from opkit.testing.gpu_slots import SPARE_BYTES
 from opkit.testing.trial import SETTINGS, Trial
 
 Announce = Callable[[str], None]
@@ -209,7 +210,8 @@ class _Huge(Check):
     def run(self, folder: OpFolder, backend: str, effort: Effort, announce: Announce) -> None:
         if (described := inputs_for(folder.op).huge()) is None:
             raise Skip("the op has no batch axis to grow")
-        if torch.cuda.mem_get_info()[0] < (needed := max(gpu_checks.HUGE_BYTES, inputs_for(folder.op).huge_bytes())):
+        needed = max(gpu_checks.HUGE_BYTES, inputs_for(folder.op).huge_bytes()) + SPARE_BYTES
+        if torch.cuda.mem_get_info()[0] < needed:
             raise Skip(f"it needs {needed >> 30} GiB of free GPU memory")
         case, repeated = described
         announce(self._reproduce(folder, backend, None))

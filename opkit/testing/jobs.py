@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -101,16 +101,19 @@ def run_check(path: Path, backend: str, name: str, seed: int, deep: bool, announ
     try:
         check.run(folder, backend, Effort(seed, deep), remember)
     except (Skip, NotEmulatedError, ToolchainError) as error:
-        return Answer("skipped", str(error), poisoned=_release_gpu(backend))
+        answer = Answer("skipped", str(error))
     except Failure as failure:
-        message, case, reproduce = failure.message, failure.case, failure.reproduce
+        answer = Answer("failed", failure.message, failure.case, failure.reproduce)
     except BaseException as error:  # a folder's own test may call sys.exit or pytest.fail
-        message, case, reproduce = _explain(error, path), "", last_case
+        answer = Answer("failed", _explain(error, path), "", last_case)
     else:
         if not _release_gpu(backend):
             return Answer("passed", launches=sum(n for (_, op), n in launch_counts.items() if op == folder.op.name))
-        message, case, reproduce = "a kernel faulted on the GPU. OPKIT_DEBUG=1 names it.", "", last_case
-    return Answer("failed", message, case, reproduce, poisoned=_release_gpu(backend))
+        answer = Answer("failed", "a kernel faulted on the GPU. OPKIT_DEBUG=1 names it.", "", last_case)
+    # Only now is the exception gone, whose frames hold the check's tensors, in cycles of any age.
+    if backend == "cuda":
+        gc.collect()
+    return replace(answer, poisoned=_release_gpu(backend))
 
 
 def _release_gpu(backend: str) -> bool:

@@ -8,7 +8,6 @@ import torch
 
 import opkit
 from opkit.errors import InputError
-from opkit.testing.gpu_slots import gpu_slot
 from tests.attention.plain import (
     BOUNDS,
     assert_agrees,
@@ -160,14 +159,9 @@ def test_more_heads_than_a_grids_y_axis_holds(leading):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_the_last_of_3000_rows_equals_that_row_alone():
-    if torch.cuda.get_device_properties(0).total_memory < 32 * 2**30:
-        pytest.skip("needs a GPU with 32 GiB")
-    with gpu_slot():
-        try:
-            compare_the_last_row(3000)
-        finally:
-            torch.cuda.empty_cache()
+def test_the_last_of_3000_rows_equals_that_row_alone(claim_gpu_memory):
+    claim_gpu_memory(28 * 2**30)
+    compare_the_last_row(3000)
 
 
 def compare_the_last_row(tokens, device="cuda"):

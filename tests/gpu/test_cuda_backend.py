@@ -104,9 +104,8 @@ def test_debug_mode_names_the_op_that_faults(run_python, folder, edit):
 
 
 @pytest.mark.slow
-def test_past_2_31_elements():
-    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
-        pytest.skip("needs 24 GiB of GPU memory")
+def test_past_2_31_elements(claim_gpu_memory):
+    claim_gpu_memory(24 * 2**30)
     x = torch.randn(2**19 + 1, 4096, dtype=torch.bfloat16, device="cuda")
     bias = torch.randn(4096, dtype=torch.bfloat16, device="cuda")
     for columns in (slice(None), slice(1, None)):  # packed or dense, then strided

@@ -210,10 +210,9 @@ def test_a_graph_replays_on_new_pairs(either_mode):
 
 
 @pytest.mark.gpu
-def test_over_2_to_the_31_elements(either_mode):
+def test_over_2_to_the_31_elements(either_mode, claim_gpu_memory):
     rows, width = 2**19 + 8, 4096
-    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
-        pytest.skip("needs 24 GiB of free GPU memory")
+    claim_gpu_memory(24 * 2**30)
     neighbors = torch.full((2, rows), -1, device="cuda")
     neighbors[0, -1], neighbors[1, -1] = rows - 1, rows - 2
     values = torch.zeros(rows, width, dtype=torch.bfloat16, device="cuda")

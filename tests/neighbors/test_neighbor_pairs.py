@@ -219,10 +219,8 @@ def test_a_graph_follows_the_positions_and_the_box():
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("atoms", [23_171, 46_342])
-def test_the_last_slot_of_a_long_all_pairs_list(atoms):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 14 * atoms**2:
-        pytest.skip("too little free GPU memory")
+def test_the_last_slot_of_a_long_all_pairs_list(atoms, claim_gpu_memory):
+    claim_gpu_memory(14 * atoms**2)
     positions = 2 * torch.arange(atoms, device="cuda")[:, None] * torch.tensor([1.0, 0, 0], device="cuda")
     positions[-1, 0] -= 1
     neighbors, deltas, _, count = pairs_of(positions, 1.5)

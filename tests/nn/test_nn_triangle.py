@@ -217,7 +217,8 @@ def test_second_derivatives():
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_inference_on_3000_tokens():
+def test_inference_on_3000_tokens(claim_gpu_memory):
+    claim_gpu_memory(20 * 2**30)
     x = torch.randn(3000, 3000, 128, device="cuda", dtype=torch.bfloat16)
     mask, column = torch.rand(3000, 3000, device="cuda") < 0.9, 2990
     module = random_module(NODES[1], 128, 32, 4, device="cuda")

@@ -1,13 +1,15 @@
 """The huge check's own logic, with a few rows in place of billions of elements."""
 
+import weakref
+
 import pytest
 import torch
 
 import opkit
 from opkit.core.discovery import open_folder
-from opkit.testing import gpu_checks
+from opkit.testing import gpu_checks, jobs
 from opkit.testing.accuracy import Mismatch
-from opkit.testing.checks import Skip, inputs_for, rerun
+from opkit.testing.checks import CHECKS, Skip, inputs_for, rerun
 from opkit.testing.trial import Trial
 
 
@@ -39,3 +41,18 @@ def test_running_out_of_memory_is_a_skip(folder, monkeypatch):
     monkeypatch.setattr(gpu_checks, "huge", exhausted)
     with pytest.raises(Skip, match="out of memory"):
         rerun(folder, "huge", "emulator")
+
+
+def test_a_skipped_check_lets_go_of_its_tensors_before_the_cache_is_emptied(folder, monkeypatch):
+    """Else they stay in the worker's cache, and starve every other process."""
+    made, alive = [], []
+
+    def exhausted(*arguments):
+        tensor = torch.ones(1)
+        made.append(weakref.ref(tensor))
+        raise Skip("the GPU ran out of memory")
+
+    monkeypatch.setattr(type(CHECKS[-1]), "run", exhausted)
+    monkeypatch.setattr(jobs, "_release_gpu", lambda backend: alive.append(made[0]() is not None))
+    assert jobs.run_check(folder, "cuda", "huge", 0, False, print).status == "skipped"
+    assert alive == [False]

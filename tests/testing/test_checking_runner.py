@@ -141,16 +141,15 @@ def test_without_hypothesis_the_fix_is_named(monkeypatch, capsys):
     assert "pip install hypothesis" in capsys.readouterr().err
 
 
-def test_a_third_huge_check_waits_for_a_slot(tmp_path, monkeypatch):
+def test_a_second_huge_check_waits_for_a_slot(tmp_path, monkeypatch):
     monkeypatch.setenv("OPKIT_CACHE_DIR", str(tmp_path))
     entered = threading.Event()
 
-    def third():
+    def second():
         with gpu_slot():
             entered.set()
 
     with gpu_slot():
-        with gpu_slot():
-            threading.Thread(target=third, daemon=True).start()
-            assert not entered.wait(0.3)
-        assert entered.wait(60)
+        threading.Thread(target=second, daemon=True).start()
+        assert not entered.wait(0.3)
+    assert entered.wait(60)

@@ -162,11 +162,9 @@ def test_fused_on_many_tiles(hopper, width, hidden, dtype, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "width"), [(3000, 128), (4100, 128), (2900, 256)])
-def test_sampled_entries_of_a_long_sequence(tokens, width):
+def test_sampled_entries_of_a_long_sequence(tokens, width, claim_gpu_memory):
     """The last two have over 2^31 values."""
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 9 * 2 * tokens**2 * width:
-        pytest.skip("too little free GPU memory")
+    claim_gpu_memory(9 * 2 * tokens**2 * width)
     x, mask, parameters = draw("cuda", tokens, width, width, torch.bfloat16)
     picked = torch.tensor([0, 1234, tokens - 3, tokens - 2], device="cuda")
     found = update(x, "outgoing", mask, *parameters)[picked][:, picked]
