@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opkit import add, add_bias, add_bias_layer_norm, bias_gelu, split_bf16x3
+from opkit.core.products import unrounded_mm
 from opkit.errors import InputError, InputTypeError
 from opkit.nn.norms import LayerNorm
 from opkit.nn.qkv import project_qkv
@@ -137,6 +138,4 @@ def _product_and_bias(x: Tensor, linear: nn.Linear) -> tuple[Tensor, Tensor]:
 def _split_product(split: Tensor, linear: nn.Linear) -> Tensor:
     """The Linear without its bias, in fp32. Its weight is split on each call: no test for a change is watertight."""
     left, right = split.flatten(0, -2), split_bf16x3(linear.weight, side="right").T
-    # out_dtype is CUDA's alone. A product of two bf16 values is exact in fp32, so upcasting gives the same sums.
-    product = torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()
-    return product.view(*split.shape[:-1], linear.out_features)
+    return unrounded_mm(left, right).view(*split.shape[:-1], linear.out_features)

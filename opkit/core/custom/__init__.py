@@ -4,7 +4,7 @@ from opkit.core.custom.call import Call
 from opkit.core.custom.gpu import Gpu
 from opkit.core.custom.kernels import Variant
 from opkit.core.custom.op import Custom
-from opkit.core.custom.parameters import any_view, float32, float64, int32, int64, pointer, real, view
+from opkit.core.custom.parameters import any_view, float32, float64, int32, int64, pointer, pointers, real, view
 from opkit.core.custom.spec import indices, shaped
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "int32",
     "int64",
     "pointer",
+    "pointers",
     "real",
     "shaped",
     "view",

@@ -140,6 +140,11 @@ float64: Parameter = _Float(torch.float64)
 real: Parameter = _Float("real")
 
 
+def pointers(names: str) -> dict[str, Parameter]:
+    """A `pointer` for each of the space-separated names."""
+    return dict.fromkeys(names.split(), pointer)
+
+
 def view(rank: int, dtype: Literal["real"] | torch.dtype | None = None) -> Parameter:
     """`opkit::View<T, rank>`: a pointer and its strides. As in `shaped`, the dtype is the op's own by default."""
     if not is_dtype_declaration(dtype) or len(allowed_dtypes(dtype, torch.float32)) > 1:

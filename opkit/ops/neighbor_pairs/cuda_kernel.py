@@ -5,7 +5,7 @@ from torch import Tensor
 
 import opkit
 from opkit.core.axes import ceil_div
-from opkit.core.custom import Call, Gpu, Variant, any_view, int32, int64, pointer, real, view
+from opkit.core.custom import Call, Gpu, any_view, int32, int64, pointer, pointers, real, view
 from opkit.errors import InputError
 from opkit.ops.neighbor_pairs import geometry
 
@@ -15,43 +15,34 @@ BACKWARD = "neighbor_pairs_backward"
 
 THREADS, SEARCH_THREADS = 256, 128
 GRID_BYTES = 256
-LANE_CANDIDATES, LANE_PAIRS = 4, 4
 TEAM_SIZES = (32, 8, 4)  # the largest that gives this many warps to a multiprocessor
 TEAMS_PER_MULTIPROCESSOR = 32
 NOTED_SHARES = 3  # the first search notes this many times an atom's share of the list, so a second is rarely needed
 BLOCKS_PER_MULTIPROCESSOR = 32
 
 
-def _pointers(names: str) -> dict[str, Any]:
-    return dict.fromkeys(names.split(), pointer)
-
-
 _SYSTEM = {"positions": view(2), "box": any_view(2), "batch": any_view(1), "cutoff": real}
-_TABLE = {**_pointers("owners sizes"), "slots": int64}
-_TEAMS = _pointers("teams team_count")
-_NOTES = {**_pointers("found notes"), "noted": int32}
-_LISTS = {**_pointers("indices deltas distances"), "room": int64, "count": pointer}
+_TABLE = {**pointers("owners sizes"), "slots": int64}
+_TEAMS = pointers("teams team_count")
+_NOTES = {**pointers("found notes"), "noted": int32}
+_LISTS = {**pointers("indices deltas distances"), "room": int64, "count": pointer}
 KERNELS = {
-    "neighbor_pairs_insert": {**_SYSTEM, "atoms": int32, **_TABLE, **_pointers("grid cells points placed homes")},
-    "neighbor_pairs_group": {**_pointers("homes ends"), "atoms": int32, **_pointers("grouped found")},
+    "neighbor_pairs_insert": {**_SYSTEM, "atoms": int32, **_TABLE, **pointers("grid cells points placed homes")},
+    "neighbor_pairs_group": {**pointers("homes ends"), "atoms": int32, **pointers("grouped found")},
     "neighbor_pairs_sort": (
-        {**_pointers("homes ends"), "slots": int64, **_pointers("grouped placed sorted"), "team_size": int32, **_TEAMS}
+        {**pointers("homes ends"), "slots": int64, **pointers("grouped placed sorted"), "team_size": int32, **_TEAMS}
     ),
     FORWARD: (
-        {"cutoff": real, "grid": pointer, **_TABLE, **_pointers("cells points sorted"), **_TEAMS, **_NOTES}
+        {"cutoff": real, "grid": pointer, **_TABLE, **pointers("cells points sorted"), **_TEAMS, **_NOTES}
         | {"seconds": pointer, "room": int64}
     ),
-    "neighbor_pairs_measure": {**_pointers("grid points"), **_NOTES, "atoms": int32, "span": int32, **_LISTS},
+    "neighbor_pairs_measure": {**pointers("grid points"), **_NOTES, "atoms": int32, "span": int32, **_LISTS},
     "neighbor_pairs_every": {**_SYSTEM, **_LISTS},
     BACKWARD: (
         {"positions": view(2), "box": any_view(2), "indices": view(2, torch.int32), "grad_deltas": view(2)}
-        | {"grad_distances": view(1), "room": int64, **_pointers("totals forces box_parts")}
+        | {"grad_distances": view(1), "room": int64, **pointers("totals forces box_parts")}
     ),
 }
-
-
-def variants(dtype: torch.dtype) -> list[Variant]:
-    return [Variant("", {"lane_candidates": LANE_CANDIDATES, "lane_pairs": LANE_PAIRS})]
 
 
 def _blocks(gpu: Gpu, threads: int, most: int = BLOCKS_PER_MULTIPROCESSOR) -> int:
@@ -122,8 +113,7 @@ def backward(gpu: Gpu, t: Call) -> None:
     reads = t.positions, t.box_vectors, t.neighbors, t.grad_deltas, t.grad_distances
     gpu.launch(BACKWARD, blocks, THREADS, *reads, room, None if in_order else totals, forces, box_parts)
     if totals is not None:
-        t.grad_positions = (totals if forces is None else _summed_in_order(gpu, t.neighbors, forces, totals)).to(
-            gpu.dtype
-        )
+        summed = totals if forces is None else _summed_in_order(gpu, t.neighbors, forces, totals)
+        t.grad_positions = summed.to(gpu.dtype)
     if box_parts is not None:
         t.grad_box_vectors = box_parts.sum(0).to(t.grad_box_vectors.dtype)

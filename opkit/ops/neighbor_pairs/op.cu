@@ -94,7 +94,7 @@ OPKIT_KERNEL(neighbor_pairs_search, search_threads)
 OPKIT_KERNEL(neighbor_pairs_measure, threads)
 (const Grid* __restrict__ grid, const Point* points, const int64* found, const int* notes, int noted, int atoms,
  int span, int* indices, Storage* deltas, Storage* distances, int64 room, int* count) {
-  constexpr int batch = variant::lane_pairs;  // whose loads overlap
+  constexpr int batch = 4;  // whose loads overlap
   const Pairs pairs{indices, deltas, distances, room};
   const Space space = grid->space;
   const int64 total = atoms ? found[atoms - 1] : 0;

@@ -6,7 +6,7 @@
 
 namespace neighbors {
 
-constexpr int search_threads = 128, lane_candidates = variant::lane_candidates;
+constexpr int search_threads = 128, lane_candidates = 4;
 
 struct alignas(8) Team {
   int place, size;  // in the sorted atoms; at most a warp's

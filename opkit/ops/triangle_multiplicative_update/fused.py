@@ -10,7 +10,8 @@ from torch import Tensor
 
 from opkit.backends.device import Limits
 from opkit.core.axes import ceil_div
-from opkit.core.custom import Call, Gpu, Variant, any_view, float32, int32, pointer, view
+from opkit.core.custom import Call, Gpu, Variant, any_view, float32, int32, pointer, pointers, view
+from opkit.core.products import unrounded_mm
 from opkit.ops.triangle_multiplicative_update.problem import PARAMETERS, TILE_TOKENS, Problem
 
 WIDTHS = (64, 128)
@@ -21,22 +22,18 @@ MORE_CHANNELS = 32  # that `store_with_one` adds
 MOST_SCRATCH_TILES = 4096
 
 
-def _pointers(names: str) -> dict[str, Any]:
-    return dict.fromkeys(names.split(), pointer)
-
-
 _TILES = {**dict.fromkeys(("first", "end", "tokens", "side"), int32), "eps": float32}
-_X, _MASK, _FOLDED = {"x": view(4)}, {"mask": any_view(3)}, _pointers("weights biases")
+_X, _MASK, _FOLDED = {"x": view(4)}, {"mask": any_view(3)}, pointers("weights biases")
 KERNELS = {
     "triangle_fold_tiles": {**PARAMETERS, **_FOLDED},
-    "triangle_project_in": {**_X, **_MASK, **_FOLDED, **_pointers("a b"), **_TILES},
+    "triangle_project_in": {**_X, **_MASK, **_FOLDED, **pointers("a b"), **_TILES},
     "triangle_project_out": {**_X, "t": pointer, **_FOLDED, "out": view(4), **_TILES},
     "triangle_project_out_backward": (
-        {**_X, "t": pointer, "grad_out": view(4), **_FOLDED, **_pointers("grad_t grad_g grad_p normed"), **_TILES}
+        {**_X, "t": pointer, "grad_out": view(4), **_FOLDED, **pointers("grad_t grad_g grad_p normed"), **_TILES}
     ),
     "triangle_project_in_backward": (
-        {**_X, **_MASK, **_pointers("grad_a grad_b grad_g_out"), **_FOLDED, "grad_x": view(4)}
-        | {**_pointers("grad_mask grad_projected normed"), **_TILES}
+        {**_X, **_MASK, **pointers("grad_a grad_b grad_g_out"), **_FOLDED, "grad_x": view(4)}
+        | {**pointers("grad_mask grad_projected normed"), **_TILES}
     ),
 }
 
@@ -105,10 +102,8 @@ class Fused(Problem):
 
     def _on_tiles(self, name: str, tiles: range, *arguments: Any) -> None:
         groups, shared = self.form.block(name, self.gpu.limits)
-        grid, place = (
-            min(len(tiles), self.gpu.limits.multiprocessors),
-            (tiles.start, tiles.stop, self.tokens, self.side),
-        )
+        grid = min(len(tiles), self.gpu.limits.multiprocessors)
+        place = tiles.start, tiles.stop, self.tokens, self.side
         self.launch(name, grid, self.x, *arguments, *place, self.t.eps, threads=128 * groups, shared=shared)
 
     def _for_weights(self, tiles: range, outputs: int, inputs: int) -> list[Tensor] | list[None]:
@@ -129,7 +124,7 @@ class Fused(Problem):
         grad_p, z = self._for_weights(self.tiles, self.width, self.hidden)
         reads = self.t.t, self.rows("grad_out"), *self.folded
         self._on_tiles("project_out_backward", self.tiles, *reads, grad_t, grad_g, grad_p, z)
-        z_sums = None if grad_p is None or z is None else self.token_sums(grad_p.mT, z)
+        z_sums = None if grad_p is None or z is None else unrounded_mm(grad_p.mT, z)
         del reads, grad_p, z
         gradients = self.factor_gradient("a", grad_t), self.factor_gradient("b", grad_t), grad_g
         del grad_t
@@ -143,7 +138,7 @@ class Fused(Problem):
                 inputs = self.mask, *gradients, *self.folded
                 self._on_tiles("project_in_backward", tiles, *inputs, grad_x, grad_mask, of_all, y)
                 if of_all is not None and y is not None:
-                    sums = self.token_sums(of_all.mT, y)
+                    sums = unrounded_mm(of_all.mT, y)
                     y_sums = sums if y_sums is None else sums.add_(y_sums)
                 del of_all, y
         if y_sums is not None and z_sums is not None:

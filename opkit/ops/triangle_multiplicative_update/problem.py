@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opkit.core.axes import ceil_div
 from opkit.core.custom import Call, Gpu, any_view, int32, view
-from opkit.ops.triangle_multiplicative_update.precision import PRECISIONS, is_narrow, operand_dtype, plane_dtype
+from opkit.ops.triangle_multiplicative_update.precision import PRECISIONS, is_narrow, operand_dtype
 
 TILE_TOKENS = 64
 THREADS, WARPS = 256, 8
@@ -65,8 +65,7 @@ class Problem:
         return planes
 
     def new_planes(self) -> Tensor:
-        dtype = plane_dtype(self.t.precision, self.gpu.dtype)
-        return self.gpu.scratch((self.t.sizes.batch * self.hidden, self.side, self.side), dtype)
+        return self.gpu.scratch(self.planes("t").shape, self.t.t.dtype)
 
     def multiply(self) -> None:
         a, b = self.planes("a"), self.planes("b")
@@ -82,14 +81,8 @@ class Problem:
     def wants_parameters(self) -> bool:
         return any(getattr(self.t, name) is not None for name in _GRADIENTS)
 
-    def token_sums(self, gradients: Tensor, normed: Tensor) -> Tensor:
-        """[outputs, tokens] x [tokens, inputs], not rounded to 16 bits. Only CUDA has `out_dtype`."""
-        if gradients.is_cuda and self.narrow:
-            return torch.mm(gradients, normed, out_dtype=self.gpu.real)
-        return torch.mm(gradients.to(self.gpu.real), normed.to(self.gpu.real))
-
     def unfold(self, y_sums: Tensor, z_sums: Tensor) -> None:
-        """From the `token_sums` of the projections of y, and of z, the normalised t."""
+        """From the folded weights' gradients: of the projections of y, and of z, the normalised t."""
         gradients = [getattr(self.t, name) for name in _GRADIENTS]
         widths, threads = (self.width, self.hidden), min(32 * ceil_div(len(y_sums), 32), 1024)
         self.launch("unfold", sum(widths), *self.parameters, *gradients, y_sums, z_sums, *widths, threads=threads)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opkit.core.custom import Call, Gpu, Variant, any_view, int32, pointer, real, view
+from opkit.core.products import unrounded_mm
 from opkit.ops.triangle_multiplicative_update.precision import padded
 from opkit.ops.triangle_multiplicative_update.problem import PARAMETERS, TILE_TOKENS, WARPS, Problem
 
@@ -75,7 +76,7 @@ class Staged(Problem):
 
         def keep(gradients: Tensor, normed: Tensor) -> None:
             if self.wants_parameters:
-                sums.append(self.token_sums(gradients, normed))
+                sums.append(unrounded_mm(gradients, normed))
 
         z = self._normalized_t()
         grad_p, grad_g = z @ self.p_out.mT, self.y @ self.g_out.mT
