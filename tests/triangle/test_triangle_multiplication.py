@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from opkit.testing.checks import CHECKS
 
 NAME = "triangle_multiplicative_update"
 RUN = {check.name: check for check in CHECKS}
+HOPPER = Limits(90, 1, 227 * 1024)
 update = opkit.triangle_multiplicative_update
 
 
@@ -115,7 +117,7 @@ def copy(tmp_path_factory):
 @pytest.fixture
 def check_fused(kernel_device, copy, monkeypatch):
     """Holds a case to the formula on the fused kernels, with an emulator that has a Hopper GPU's shared memory."""
-    monkeypatch.setattr(Emulator, "limits", Limits(90, 1, 227 * 1024))
+    monkeypatch.setattr(Emulator, "limits", HOPPER)
     variants, bind = set(), Device.launcher
     monkeypatch.setattr(
         Device, "launcher", lambda self, unit, *rest: (variants.add(unit.variant), bind(self, unit, *rest))[1]
@@ -131,7 +133,7 @@ def check_fused(kernel_device, copy, monkeypatch):
             RUN[name].run_case(open_folder(copy), "cuda" if kernel_device == "cuda" else "emulator", case)
 
     yield check
-    assert len(variants) >= 2
+    assert variants
     assert not any("staged" in variant for variant in variants)
 
 
@@ -146,16 +148,43 @@ def test_fused_from_fp32_with_frozen_parameters(check_fused):
     check_fused(x, mask, 64, frozen=True, incoming=1)
 
 
+def test_fused_with_slices_of_the_weights(check_fused):
+    x, mask = Drawn((2, 9, 9, 256), torch.bfloat16), Drawn((9, 9), torch.float32, low=0, high=1)
+    check_fused(x, mask, 256, ("forward",))
+
+
+@pytest.mark.parametrize("direction", fused.WIDTHS)
+def test_every_fused_form_fits_a_hopper_gpu(direction):
+    widths = fused.WIDTHS[direction]
+    assert all(fused.form_for(direction, width, hidden, HOPPER) for width in widths for hidden in widths)
+
+
+def test_nearly_closed_gates_keep_their_precision(kernel_device):
+    """The norm after the product scales them up again."""
+    x, mask, parameters = draw(kernel_device, 9, 64, 64, torch.bfloat16)
+    parameters[5] -= 6
+    assert error(x, mask, parameters) < 0.012
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("hopper", [False, True])
 @pytest.mark.parametrize(
     ("width", "hidden", "dtype"),
-    [(128, 128, torch.bfloat16), (128, 128, torch.float16), (64, 128, torch.bfloat16), (128, 64, torch.float32)],
+    [
+        (128, 128, torch.bfloat16),
+        (128, 128, torch.float16),
+        (64, 128, torch.bfloat16),
+        (128, 64, torch.float32),
+        (256, 256, torch.bfloat16),
+        (256, 128, torch.float16),
+        (64, 256, torch.float32),
+    ],
 )
 def test_fused_on_many_tiles(hopper, width, hidden, dtype, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("not a Hopper GPU")
-    monkeypatch.setattr(fused, "form_for", lambda *sizes: fused.Form(*sizes[:3], hopper))
+    form_for = fused.form_for
+    monkeypatch.setattr(fused, "form_for", lambda *sizes: (form := form_for(*sizes)) and replace(form, hopper=hopper))
     assert error(*draw("cuda", 203, width, hidden, dtype, leading=(2,)), "incoming", precision="bfloat16") < 0.012
 
 

@@ -48,7 +48,7 @@ template <class T, int Width> struct Packed {
   OPKIT_INLINE void load(int half, const T* row, bool exists = true) {
     unrolled<Width / 32>([&](int run) {
       runs[run][half] = Pack<T, 8>{};
-      if (exists) runs[run][half] = Pack<T, 8>::load_once(row + 32 * run + lane_channel());
+      if (exists) runs[run][half] = Pack<T, 8>::load(row + 32 * run + lane_channel());
     });
   }
 
@@ -158,9 +158,12 @@ template <int Width> struct PlaneReader : Staging {
 struct PlaneWriter : Staging {
   static constexpr int size = 2 * run_size;
 
-  OPKIT_INLINE void write(const Pack<Plane, 8> (&halves)[2], Plane* tile, int run) const {
+  OPKIT_INLINE void stage(const Pack<Plane, 8> (&halves)[2], int run) const {
     unrolled<2>([&](int half) { store_matrices_transposed(matrix_row(run % 2, half), halves[half].words); });
     sync_group();
+  }
+
+  OPKIT_INLINE void flush(Plane* tile, int run) const {
     unrolled<2>([&](int i) { Pack<Plane>::load(own_pack(run % 2, i)).store_global(own_place(tile, run, i)); });
   }
 };

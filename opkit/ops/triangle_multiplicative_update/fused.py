@@ -14,8 +14,10 @@ from opkit.core.custom import Call, Gpu, Variant, any_view, float32, int32, poin
 from opkit.core.products import unrounded_mm
 from opkit.ops.triangle_multiplicative_update.problem import PARAMETERS, TILE_TOKENS, Problem
 
-WIDTHS = (64, 128)
+WIDTHS = {"forward": (64, 128, 256), "backward": (64, 128)}
+MOST_WEIGHTS = 65536  # that a forward block holds. Of more, each block takes a slice of the outputs.
 MOST_GROUPS = {"project_in": 4, "project_out": 3, "project_out_backward": 2, "project_in_backward": 2}
+MOST_WIDE_GROUPS = {**MOST_GROUPS, "project_in": 3, "project_out": 2}  # 256 channels take more registers
 PASSES = {"forward": ("project_in", "project_out"), "backward": ("project_out_backward", "project_in_backward")}
 MORE_CHANNELS = 32  # that `store_with_one` adds
 # Backward's scratch for the weights' gradients is six times the size of x, so it holds no more tiles than this.
@@ -53,42 +55,56 @@ class Form:
         kernels = ["fold_tiles", *PASSES[self.direction], *["unfold"] * (self.direction == "backward")]
         return Variant(
             self.name,
-            {"fused": True, "narrow": True, "width": self.width, "hidden": self.hidden, **MOST_GROUPS},
+            {"fused": True, "narrow": True, "forward": self.direction == "forward"}
+            | {"width": self.width, "hidden": self.hidden}
+            | {"in_slices": self.slices("project_in"), "out_slices": self.slices("project_out")}
+            | self._most_groups,
             [f"triangle_{name}" for name in kernels],
             min_arch=90 if self.hopper else 80,
             exact_arch="90a" if self.hopper else None,
-            in_default_build=dtype == torch.bfloat16 and self.hidden == 128,
+            in_default_build=dtype == torch.bfloat16 and self.width <= self.hidden == 128,
         )
 
-    def _shared_bytes(self, name: str) -> tuple[int, int]:
-        """For the block and for each warpgroup, as `Shared` in fused.cuh has them."""
+    @property
+    def _most_groups(self) -> dict[str, int]:
+        return MOST_WIDE_GROUPS if max(self.width, self.hidden) > 128 else MOST_GROUPS
+
+    def _held(self, name: str) -> tuple[int, int, int]:
+        """What `Shared` in fused.cuh holds: the weights of all slices, the biases, and a warpgroup's channels."""
         width, hidden, written = self.width, self.hidden, 64
-        weights, biases, staged_channels = {
+        return {
             "project_in": (4 * hidden * width, 4 * hidden, written),
             "project_out": (width * (width + hidden), 2 * width, hidden),
             "project_out_backward": (width * (width + hidden), 2 * width, hidden + written),
             "project_in_backward": ((4 * hidden + width) * width, 4 * hidden, 2 * hidden),
         }[name]
-        return 2 * weights + 4 * biases, 2 * TILE_TOKENS * staged_channels
+
+    def slices(self, name: str) -> int:
+        return ceil_div(self._held(name)[0], MOST_WEIGHTS) if name in PASSES["forward"] else 1
 
     def block(self, name: str, limits: Limits) -> tuple[int, int]:
         """The warpgroups that fit, and their block's shared memory."""
-        common, each = self._shared_bytes(name)
-        groups = min(MOST_GROUPS[name], (limits.shared_bytes - common) // each)
+        weights, biases, staged_channels = self._held(name)
+        common, each = 2 * weights // self.slices(name) + 4 * biases, 2 * TILE_TOKENS * staged_channels
+        groups = min(self._most_groups[name], (limits.shared_bytes - common) // each)
         return groups, common + groups * each
 
 
 @cache
 def form_for(direction: str, width: int, hidden: int, limits: Limits) -> Form | None:
     """None where the staged kernels must serve. One warpgroup alone would leave a multiprocessor idle."""
-    if width not in WIDTHS or hidden not in WIDTHS or limits.arch < 80:
+    if width not in WIDTHS[direction] or hidden not in WIDTHS[direction] or limits.arch < 80:
         return None
     form = Form(direction, width, hidden, hopper=limits.arch == 90)
     return form if all(form.block(name, limits)[0] >= 2 for name in PASSES[direction]) else None
 
 
 def variants(dtype: torch.dtype) -> list[Variant]:
-    forms = itertools.starmap(Form, itertools.product(PASSES, WIDTHS, WIDTHS, (False, True)))
+    forms = [
+        Form(direction, *fields)
+        for direction, widths in WIDTHS.items()
+        for fields in itertools.product(widths, widths, (False, True))
+    ]
     return [] if dtype == torch.float64 else [form.variant(dtype) for form in forms]
 
 
@@ -102,7 +118,8 @@ class Fused(Problem):
 
     def _on_tiles(self, name: str, tiles: range, *arguments: Any) -> None:
         groups, shared = self.form.block(name, self.gpu.limits)
-        grid = min(len(tiles), self.gpu.limits.multiprocessors)
+        slices = self.form.slices(name)
+        grid = slices, min(len(tiles), max(self.gpu.limits.multiprocessors // slices, 1))
         place = tiles.start, tiles.stop, self.tokens, self.side
         self.launch(name, grid, self.x, *arguments, *place, self.t.eps, threads=128 * groups, shared=shared)
 

@@ -19,17 +19,14 @@ using Plane = select_type<variant::narrow, bfloat16, Real>;
 constexpr int tile_tokens = 64;
 
 struct Token {
-  int example, i, j;
+  unsigned example, i, j;
   bool exists;
 
   template <class T> OPKIT_INLINE T* in(const View<T, 4>& rows) const { return &rows(example, i, j, 0); }
-  OPKIT_INLINE Fetched mask_in(const AnyView<3>& mask) const {
-    return exists && mask ? mask.fetch(example, i, j) : Fetched::of(exists);
-  }
 };
 
 struct Tile {
-  int example, first;  // token, within the example
+  unsigned example, first;  // token, within the example
 
   OPKIT_INLINE Tile(int index, int side) {
     const unsigned tiles = side * side / tile_tokens;
@@ -37,7 +34,7 @@ struct Tile {
   }
 
   OPKIT_INLINE Token token(int offset, int tokens, int side) const {
-    const int i = unsigned(first + offset) / unsigned(side), j = first + offset - i * side;
+    const unsigned i = (first + offset) / side, j = first + offset - i * side;
     return {example, i, j, i < tokens && j < tokens};
   }
 

@@ -38,7 +38,9 @@ class Problem:
         self.x, self.mask = self.rows("x"), t.folded("mask")
         self.parameters = [getattr(t, name) for name in PARAMETERS]
 
-    def launch(self, name: str, grid: int, *arguments: Any, threads: int = THREADS, shared: int = 0) -> None:
+    def launch(
+        self, name: str, grid: int | tuple[int, int], *arguments: Any, threads: int = THREADS, shared: int = 0
+    ) -> None:
         self.gpu.launch(f"triangle_{name}", grid, threads, *arguments, shared=shared, variant=self.variant)
 
     def fold(self, kernel: str, *arguments: Any) -> None:

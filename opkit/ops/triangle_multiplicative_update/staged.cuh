@@ -183,7 +183,10 @@ struct Columns {
   OPKIT_INLINE Pack<Real, count> masks(AnyView<3> mask) const {
     Pack<Real, count> values;
 #pragma unroll
-    for (int k = 0; k < count; ++k) values.words[k] = tokens[k].mask_in(mask).value();
+    for (int k = 0; k < count; ++k) {
+      const Token own = tokens[k];
+      values.words[k] = own.exists && mask ? mask.load(own.example, own.i, own.j) : own.exists;
+    }
     return values;
   }
 };

@@ -32,7 +32,8 @@ struct Launch {
 
 namespace {
 
-constexpr size_t max_argument_bytes = 32764, max_shared_bytes = 99 * 1024, shared_margin = 64 * 1024;
+constexpr size_t max_argument_bytes = 32764, shared_margin = 64 * 1024;
+constexpr size_t max_shared_bytes = 227 * 1024;  // a Hopper GPU's, for tests that raise Emulator.limits
 constexpr size_t canary_bytes = 64;
 
 const Launch* launch;
