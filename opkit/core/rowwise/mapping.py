@@ -68,6 +68,8 @@ def lookahead(one: Pass, chosen: Mapping, row_bytes: int) -> int:
     """How many rows ahead to prefetch: to a block's next ones, or to those of a block that starts soon."""
     if one.column_sums:
         return chosen.row_blocks * chosen.block[1]
+    if chosen.loop == "across":
+        return _LOOKAHEAD_BYTES // max(row_bytes, 1) if chosen.chunks == 1 and chosen.block[1] == 1 else 0
     if chosen.loop == "streamed" or not one.row_writes:  # there it was measured to lose, or to gain nothing
         return 0
     return _LOOKAHEAD_BYTES // max(row_bytes, 1)

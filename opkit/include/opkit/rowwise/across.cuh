@@ -113,12 +113,27 @@ template <class Pass> struct Across {
     return state;
   }
 
+  // Short rows end before enough loads are in flight. Each lane asks L2 for one column of a later warp's rows.
+  OPKIT_INLINE void prefetch_ahead() const {
+    const auto& layout = call.layout;
+    const int64 column = lane() + threadIdx.x % 32 * lanes();
+    if (layout.lookahead == 0 || row + layout.lookahead >= layout.count || column >= layout.width) return;
+#pragma unroll
+    for (int r = 0; r < R; ++r) {
+      if (Pass::may_be_absent(r) && layout.kind[r] == Kind::immediate) continue;
+      call.operand(r).typed([&](const auto* data) {
+        prefetch(data + offset[r] + layout.lookahead * layout.stride[r][0] + column * layout.column_stride[r]);
+      });
+    }
+  }
+
   OPKIT_INLINE static void run(const Call<Pass>& call) {
     Across loop{call};
     loop.chunk = blockIdx.x / call.layout.row_blocks;
     loop.row = int64(blockIdx.x % call.layout.row_blocks) * blockDim.x + threadIdx.x;
     loop.live = loop.row < call.layout.count;
     call.locate(loop.row, loop.offset);
+    loop.prefetch_ahead();
     Row<Pass, Across>::run(call, loop);
   }
 };

@@ -78,8 +78,9 @@ template <class Pass, bool Held> struct Along {
     return Pack<T, V>::of_stored(values);
   }
 
+  // Past L1 is faster with two rows to read, and slower with one narrow one.
   template <class T> OPKIT_INLINE static Pack<T, V> load(const T* address) {
-    return Held ? Pack<T, V>::load_once(address) : Pack<T, V>::load(address);
+    return Held && R > 1 ? Pack<T, V>::load_once(address) : Pack<T, V>::load(address);
   }
 
   template <class Mask> OPKIT_INLINE bool moves_whole(Mask mask) const {
