@@ -7,7 +7,7 @@ PTX = "pass_messages"
 FORWARD = "pass_messages_forward"
 RECEIVERS, CHUNKS, ATOMS = "pass_messages_receivers", "pass_messages_chunks", "pass_messages_atoms"
 
-RUN = 32  # pairs for a thread
+RUN = 20  # pairs for a thread
 CHUNK = 128  # sorted deliveries that one thread sums ahead for a crowded atom
 
 _SORTED = {"messages": view(2), "order": pointer, "pairs": int64, "atoms": int32, "width": int64, "pack": int32}
