@@ -29,14 +29,18 @@ def is_slow(item):
     return item.get_closest_marker("slow") and not item.get_closest_marker("xdist_group")
 
 
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would put every group before the slow tests
+
+
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         for item in items:
             if groups := [COPIED_OPS[name] for name in getattr(item, "fixturenames", ()) if name in COPIED_OPS]:
                 item.add_marker(pytest.mark.xdist_group(groups[0]))
-        # A slow test that came last would leave the other processes idle.
-        items.sort(key=lambda item: not is_slow(item))
+        # A slow test or a group that came last would leave the other processes idle.
+        items.sort(key=lambda item: (not is_slow(item), not item.get_closest_marker("xdist_group")))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
