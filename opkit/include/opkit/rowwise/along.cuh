@@ -78,9 +78,10 @@ template <class Pass, bool Held> struct Along {
     return Pack<T, V>::of_stored(values);
   }
 
-  // Past L1 is faster with two rows to read, and slower with one narrow one.
-  template <class T> OPKIT_INLINE static Pack<T, V> load(const T* address) {
-    return Held && R > 1 ? Pack<T, V>::load_once(address) : Pack<T, V>::load(address);
+  // Held rows are faster past L1, unless a single warp turns one row into another.
+  template <class T> OPKIT_INLINE Pack<T, V> load(const T* address) const {
+    const bool through_l1 = !Held || (R == 1 && W > 0 && lanes() <= 32);
+    return through_l1 ? Pack<T, V>::load(address) : Pack<T, V>::load_once(address);
   }
 
   template <class Mask> OPKIT_INLINE bool moves_whole(Mask mask) const {
