@@ -43,6 +43,16 @@ class Call:
         with torch.autocast(device.type, self.autocast, cache_enabled=False):
             return tensors_in(self.function(*self.args, **self.kwargs))
 
+    def on_copies(self) -> "Call":
+        """The same call, on arguments of the same values and strides in other memory."""
+
+        def copied(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return copy.deepcopy(value.detach()).requires_grad_(value.requires_grad)
+            return value
+
+        return Call(self.function, *_map_arguments(copied, self.args, self.kwargs), self.autocast)
+
     def widened(self) -> "Call":
         """The same call, with the same values, in higher precision."""
         half = self.autocast is None and all(x.element_size() < 4 for x in self.inputs if x.is_floating_point())

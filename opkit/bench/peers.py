@@ -33,7 +33,8 @@ class Peer:
         # opkit tags the compile cache with the ops loaded so far. No peer uses them, and with the tag a process
         # would miss what another has warmed.
         with torch.compiler.config.patch(cache_key_tag=""):  # type: ignore[attr-defined]
-            call = self.adapt(eager)
+            # A peer may ask L2 to keep its inputs, as Inductor does, which would change the others' times on them.
+            call = self.adapt(eager.on_copies())
             if call is None:
                 return None
             step = Step(call, device, backward)

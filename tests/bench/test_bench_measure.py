@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from opkit.backends.device import launch_counts
-from opkit.bench.calls import make_calls
+from opkit.bench.calls import Call, make_calls
 from opkit.bench.measure import measure
 from opkit.bench.peers import EAGER, Peer
 from opkit.bench.results import Figures, judge
@@ -155,6 +155,16 @@ def test_a_speed_beyond_the_memory_is_flagged_on_large_data_only():
     timer.cache_bytes = 2 * X_BYTES
     assert row_of(torch.sin, timer=timer).passes["forward+backward"].too_fast == []
     assert row_of(torch.sin, timer=timer, floor=False).passes["forward"].floor_us is None
+
+
+def test_a_peer_gets_the_same_arguments_in_memory_of_its_own():
+    x, spread = torch.randn(4, 8, requires_grad=True).T, torch.randn(8, 1).expand(8, 4)
+    eager = Call(torch.add, (x,), {"other": spread, "alpha": 2})
+    call = EAGER.prepare(eager, CPU, backward=True).call
+    assert call.kwargs["alpha"] == 2
+    for own, given in zip(call.arguments, (x, spread), strict=True):
+        assert torch.equal(own, given) and own.data_ptr() != given.data_ptr()
+        assert (own.stride(), own.requires_grad) == (given.stride(), given.requires_grad)
 
 
 def test_peers_that_are_missing_failing_or_unsuited_cost_nothing_else():
