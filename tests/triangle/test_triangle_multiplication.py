@@ -131,9 +131,9 @@ def check_fused(kernel_device, copy, monkeypatch):
         for name in checks:
             case = Case((x, mask, *parameters), (incoming, 1e-5, 3), "transposed")
             RUN[name].run_case(open_folder(copy), "cuda" if kernel_device == "cuda" else "emulator", case)
+        assert {variant.split("_")[-3] for variant in variants} == {"forward", "backward"} & set(checks)
 
     yield check
-    assert variants
     assert not any("staged" in variant for variant in variants)
 
 

@@ -137,16 +137,6 @@ OPKIT_INLINE float fast_reciprocal(float x) {
 }
 #endif
 
-// One instruction, for results that are stored in 16 bits. PTX promises a relative error of 2^-11.
-OPKIT_INLINE float fast_tanh(float x) {
-#if defined(OPKIT_EMULATOR) || __CUDA_ARCH__ < 750
-  return tanhf(x);
-#else
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-#endif
-}
-
 constexpr double log2_e = 1.4426950408889634;
 
 // Its error is that of exp at an argument that was rounded once more.

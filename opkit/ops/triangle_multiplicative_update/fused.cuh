@@ -29,6 +29,16 @@ OPKIT_INLINE void fold(const Parameters& all, Operand* weights, float* biases) {
   });
 }
 
+// PTX promises a relative error of 2^-11.
+OPKIT_INLINE float fast_tanh(float x) {
+#ifdef OPKIT_EMULATOR
+  return tanhf(x);
+#else
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#endif
+}
+
 // In these two, `bias` is as `fold` stores it.
 OPKIT_INLINE float gate_of(float g, float bias) {
   return fast_reciprocal(1 + fast_exp2(fmaf(g, float(-log2_e), bias)));
