@@ -101,6 +101,11 @@ def warm_job(
             peer.prepare(eager, timer.device, backward)
 
 
+def compiled_jobs(jobs: Collection[Job], skipped: Collection[str]) -> list[Job]:
+    """Those in which torch.compile will be a peer."""
+    return [job for job in jobs if COMPILE.name in job.peers and COMPILE.name not in skipped]
+
+
 def get_ready(jobs: Collection[Job], skipped: Collection[str], device_type: str, announce: Announce) -> None:
     """Pay for imports and first uses, which take seconds, while other processes compile. Nothing is timed."""
     timer = _timer(device_type)
@@ -112,7 +117,7 @@ def get_ready(jobs: Collection[Job], skipped: Collection[str], device_type: str,
             if peer.module and peer.name not in skipped:
                 with suppress(Exception):  # reported when the row is timed
                     import_module(peer.module)
-    if device_type == "cuda" and COMPILE.name not in skipped and any(COMPILE.name in job.peers for job in jobs):
+    if device_type == "cuda" and compiled_jobs(jobs, skipped):
         # A process's first compile sets Inductor and Triton up, even if its result is cached.
         with timer.session(), suppress(Exception):
             x = torch.ones(8, device=timer.device, requires_grad=True)

@@ -14,7 +14,6 @@ from opkit.core.workload import Sample, Workload
 
 KERNELBENCH_SHAPE, KERNELBENCH_HEADS, KERNELBENCH_TOLERANCE = (128, 512, 768), 8, 1e-4
 PAIR_SIZES = 128, 128, 32, 4  # c_z, the multiplications' hidden width, a head's width, and the heads
-KEPT_PAIRS = 0.9
 
 
 def gpt_block(shape: tuple[int, int, int] = KERNELBENCH_SHAPE, heads: int = KERNELBENCH_HEADS) -> list[Workload]:
@@ -50,13 +49,11 @@ def pair_block(tokens: int, sizes: tuple[int, int, int, int] = PAIR_SIZES, **fie
     """A bf16 pair and fp32 parameters under autocast."""
     from opkit.bench.plain_pair import PlainPairBlock
     from opkit.nn import PairBlock
-
-    def mask(device: torch.device) -> torch.Tensor:
-        return (torch.rand(1, tokens, tokens, device=device) < KEPT_PAIRS).bfloat16()
+    from opkit.ops.triangle_multiplicative_update.workloads import random_mask
 
     return Workload(
         f"N={tokens} C={sizes[0]} H={sizes[3]} D={sizes[2]} bf16 autocast",
-        (Sample((1, tokens, tokens, sizes[0]), torch.bfloat16), mask),
+        (Sample((1, tokens, tokens, sizes[0]), torch.bfloat16), partial(random_mask, tokens, torch.bfloat16)),
         function=partial(PairBlock, *sizes),
         baseline=partial(PlainPairBlock, *sizes),
         module_dtype=torch.float32,

@@ -5,8 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from opkit.bench import store, tables
-from opkit.bench.jobs import Job, get_ready, jobs_of, measure_job
-from opkit.bench.peers import COMPILE, EAGER, peer_names
+from opkit.bench.jobs import Job, compiled_jobs, get_ready, jobs_of, measure_job
+from opkit.bench.peers import EAGER, peer_names
 from opkit.bench.results import Row
 from opkit.bench.warm import warm
 from opkit.errors import UsageError, describe_error
@@ -48,8 +48,7 @@ def run(
 ) -> list[Row]:
     """With `whole_ops`, an op that was measured to its end also loses the stored rows that it no longer has."""
     every_job = [job for jobs in plans for job in jobs]
-    compiling = COMPILE.name not in skipped and any(COMPILE.name in job.peers for job in every_job)
-    preload = ["opkit.bench.jobs", *(["torch._inductor.compile_fx"] if compiling else [])]
+    preload = ["opkit.bench.jobs", *(["torch._inductor.compile_fx"] if compiled_jobs(every_job, skipped) else [])]
     rows: list[Row] = []
     storing: Future[None] | None = None
     # A large file takes a good part of a row's time to rewrite, so that is done while the next row is measured.

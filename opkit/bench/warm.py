@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from opkit.bench.jobs import Job, warm_job
+from opkit.bench.jobs import Job, compiled_jobs, warm_job
 from opkit.bench.peers import COMPILE, peers_of
 from opkit.bench.results import OPKIT
 from opkit.worker import Worker, WorkerLostError
@@ -24,7 +24,7 @@ Task = tuple[Job, str, bool]  # a row, a contender, and whether the pass include
 
 def tasks_of(jobs: Sequence[Job], skipped: Collection[str], processes: int) -> list[Task]:
     """Those that one process must do alone come first, so that the shared ones even out the end."""
-    compiled = [job for job in jobs if COMPILE.name in job.peers and COMPILE.name not in skipped]
+    compiled = compiled_jobs(jobs, skipped)
     # Backward takes longer to compile, so it starts first.
     alone = [(job, COMPILE.name, backward) for backward in (True, False) for job in compiled if backward in job.passes]
     shared: list[Task] = []

@@ -1,5 +1,6 @@
 """The rows of `opkit bench triangle_multiplicative_update`: norms with biases, projections without, a random mask."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,12 +20,13 @@ def baseline(x: Tensor, direction: str, mask: Tensor, *parameters: Any) -> Tenso
     return linear(layer_norm(t, t.shape[-1:], *norm_out), *p_out) * linear(y, *g_out).sigmoid()
 
 
+def random_mask(tokens: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return (torch.rand(1, tokens, tokens, device=device) < KEPT_PAIRS).to(dtype)
+
+
 def workload(
     tokens: int, name: str, x: torch.dtype, parameters: torch.dtype, width: int = 128, **fields: Any
 ) -> Workload:
-    def mask(device: torch.device) -> Tensor:
-        return (torch.rand(1, tokens, tokens, device=device) < KEPT_PAIRS).to(x)
-
     def projection(rows: int) -> tuple[Sample, None]:
         bound = (3 / width) ** 0.5
         return Sample((rows, width), parameters, reals(-bound, bound)), None
@@ -34,7 +36,7 @@ def workload(
     weights = *norm, *projection(2 * width) * 2, *norm, *projection(width) * 2
     return Workload(
         f"N={tokens} C={width} {name}",
-        (Sample((1, tokens, tokens, width), x), "outgoing", mask, *weights),
+        (Sample((1, tokens, tokens, width), x), "outgoing", partial(random_mask, tokens, x), *weights),
         baseline=baseline,
         floor=False,
         **fields,
