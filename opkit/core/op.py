@@ -18,7 +18,7 @@ from opkit.build.unit import Unit
 from opkit.core import abi
 from opkit.core.binding import Binding, Spec, wanted_gradients
 from opkit.core.domains import Choice, Domain, Integers, Reals
-from opkit.core.layout import all_fresh, layout_key
+from opkit.core.layout import layout_key
 from opkit.core.recent import Recent
 from opkit.core.sharding import Labels, any_dtensor
 from opkit.core.source import Source, is_op_name
@@ -249,9 +249,14 @@ class Op(ABC):
         """What autograd gets. A family may leave out of `compute` a gradient that is there already, or a view."""
         return compute(wanted)
 
-    def _reference_backward(self, wanted: Wanted, reads: Tensors, scalars: Scalars) -> Gradients:
-        arguments = reads[: len(self.outputs)], reads[len(self.outputs) :], wanted, scalars
-        return all_fresh(self.formula_gradients(*arguments), self.empty_gradients(*arguments), reads)
+    def scalars_checked(self, plan: Plan, real: torch.dtype) -> Plan:
+        """A formula's plan that refuses the scalars that a kernel would."""
+
+        def run(tensors: Tensors, scalars: Scalars) -> list[Any]:
+            self.runtime_scalars(scalars, real)
+            return plan(tensors, scalars)
+
+        return run
 
     def differentiable_gradients(
         self, backend: str, grads: Tensors, saved: Tensors, wanted: Wanted, scalars: Scalars
@@ -269,6 +274,10 @@ class Op(ABC):
     @abstractmethod
     def formula(self, *args: Any) -> Any:
         """The outputs by cpu_kernel.py, on the inputs' device, differentiable to any order."""
+
+    @abstractmethod
+    def formula_results(self, function: Callable[..., Any], tensors: Tensors, scalars: Scalars) -> list[Tensor]:
+        """The outputs and statistics by `function`, in their declared shapes and dtypes."""
 
     @abstractmethod
     def empty_results(self, tensors: Tensors, scalars: Scalars) -> Sequence[Tensor]:

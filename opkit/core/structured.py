@@ -1,13 +1,11 @@
 """What the row-wise and custom families share: named outputs, statistics, and a `backward` in cpu_kernel.py."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opkit.core import layout
 from opkit.core.op import Gradients, Op, Scalars, Tensors, Wanted
 from opkit.core.source import is_op_name
 from opkit.errors import FolderError
@@ -61,10 +59,6 @@ class Structured(Op):
             )
         return values
 
-    @abstractmethod
-    def formula_results(self, function: Callable[..., Any], tensors: Tensors, scalars: Scalars) -> list[Tensor]:
-        """The outputs and statistics by `function`, in their declared shapes and dtypes."""
-
     def formula(self, *args: Any) -> Any:
         count = len(self.tensors)
         return self.visible(self.formula_results(self.source.cpu.forward, args[:count], args[count:]))
@@ -80,9 +74,3 @@ class Structured(Op):
         if isinstance(samples[0], Tensor):
             return torch.stack(samples)
         return tuple(map(torch.stack, zip(*samples, strict=True)))
-
-    def _reference_forward(self, tensors: Tensors, scalars: Scalars) -> list[Tensor]:
-        function = getattr(self.source.cpu, "fast_forward", self.source.cpu.forward)
-        with torch.no_grad():
-            values = self.formula_results(function, tensors, scalars)
-            return layout.all_fresh(values, self.empty_results(tensors, scalars), tensors)

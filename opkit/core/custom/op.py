@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -13,7 +12,7 @@ from opkit.backends.selection import backend as use_backend
 from opkit.backends.selection import kernel_device
 from opkit.backends.torch_private import without_autocast
 from opkit.build.unit import Unit
-from opkit.core import abi, layout, rounding
+from opkit.core import abi, layout, reference, rounding
 from opkit.core.custom import batching, plans, sharding
 from opkit.core.custom.call import RESERVED_NAMES
 from opkit.core.custom.gpu import Gpu
@@ -212,7 +211,7 @@ class Custom(Structured):
         resolved = self.resolve(tensors, scalars)
         if gpu := self._gpu(backend, resolved, scalars):
             return plans.forward_plan(self, gpu, resolved.sizes, tensors, self._targets(tensors, resolved))
-        return plans.reference_plan(self, self._reference_forward, abi.compute_dtype(resolved.dtype))
+        return self.scalars_checked(reference.forward_plan(self, tensors, scalars), abi.compute_dtype(resolved.dtype))
 
     def saved(self, tensors: Tensors, results: Sequence[Tensor], wanted: Wanted) -> Tensors:
         """An input that is not saved leaves a stand-in without memory, which keeps its shape and dtype."""
@@ -299,7 +298,7 @@ class Custom(Structured):
             return plans.delegated_plan(self, backend, wanted, targets)
         if gpu := self._gpu(backend, resolved, scalars):
             return plans.backward_plan(self, gpu, resolved, reads, targets)
-        return partial(self._reference_backward, wanted)
+        return reference.backward_plan(self, reads, wanted, scalars)
 
     def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
         specs = *self.tensors.values(), *self._results.values()

@@ -85,13 +85,3 @@ def delegated_plan(op: Custom, backend: str, wanted: Wanted, targets: Targets) -
         return results
 
     return run
-
-
-def reference_plan(op: Custom, formula: Plan, real: torch.dtype) -> Plan:
-    """It refuses the scalars that a kernel would."""
-
-    def run(tensors: Tensors, scalars: Scalars) -> list[Any]:
-        op.runtime_scalars(scalars, real)
-        return formula(tensors, scalars)
-
-    return run

@@ -12,7 +12,7 @@ from torch import Tensor
 from opkit.backends.selection import kernel_device
 from opkit.backends.torch_private import without_autocast
 from opkit.build.unit import Unit
-from opkit.core import abi, layout
+from opkit.core import abi, layout, reference
 from opkit.core.binding import Binding
 from opkit.core.domains import Domain, Reals
 from opkit.core.elementwise import kernels
@@ -140,6 +140,9 @@ class Elementwise(Op):
     def formula(self, *args: Any) -> Tensor:
         return self._evaluate(self._formula, args[: self._count], args[self._count :])
 
+    def formula_results(self, function: Callable[..., Any], tensors: Tensors, scalars: Scalars) -> list[Tensor]:
+        return [self._evaluate(function, tensors, scalars)]
+
     def _evaluate(self, function: Callable[..., Tensor], tensors: Tensors, scalars: Scalars) -> Tensor:
         shape, dtype, device = self._result_type(tensors)
         with without_autocast():
@@ -152,16 +155,9 @@ class Elementwise(Op):
         shape, dtype, place = self._result_type(tensors)
         device = kernel_device(self.name, backend, place)
         if device is None:
-            return self._reference_forward
+            return self.scalars_checked(reference.forward_plan(self, tensors, scalars), abi.compute_dtype(dtype))
         target = (shape, layout.result_strides(shape, tensors), dtype)
         return Launch(self, device, place, "FORWARD", target, tensors, [target], scalars).run
-
-    def _reference_forward(self, tensors: Tensors, scalars: Scalars) -> list[Tensor]:
-        (like,) = self.empty_results(tensors, scalars)
-        self.runtime_scalars(scalars, abi.compute_dtype(like.dtype))
-        with torch.no_grad():
-            value = self._evaluate(getattr(self.source.cpu, "fast_forward", self._formula), tensors, scalars)
-            return layout.all_fresh([value], [like], tensors)
 
     def saved(self, tensors: Tensors, results: Sequence[Tensor], wanted: Wanted) -> Tensors:
         if self.saves != "inputs":
@@ -229,7 +225,7 @@ class Elementwise(Op):
     def _plan_backward(self, backend: str, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Plan:
         device = kernel_device(self.name, backend, reads[0].device)
         if device is None:
-            return partial(self._reference_backward, wanted)
+            return reference.backward_plan(self, reads, wanted, scalars)
         space, targets = self._gradient_targets(reads[0], reads[1:], wanted)
         return Launch(self, device, reads[0].device, "BACKWARD", space, reads, targets, scalars).run
 

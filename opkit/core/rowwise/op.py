@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from opkit.backends.selection import kernel_device
 from opkit.build.unit import Unit
-from opkit.core import abi, layout
+from opkit.core import abi, layout, reference
 from opkit.core.domains import Domain, integers
 from opkit.core.op import Gradients, Plan, Scalars, Tensors, Wanted
 from opkit.core.rowwise import axes, kernels
@@ -223,13 +222,13 @@ class Rowwise(Structured):
     def _plan_forward(self, backend: str, tensors: Tensors, scalars: Scalars) -> Plan:
         targets, first = self._targets(tensors, scalars), tensors[0]
         if (device := kernel_device(self.name, backend, first.device)) is None:
-            return self._reference_forward
+            return reference.forward_plan(self, tensors, scalars)
         return plan_launch(self, self.passes[0], device, first.shape, first, tensors, targets, scalars)
 
     def _plan_backward(self, backend: str, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Plan:
         shape, like = self._rows_shape(reads[: len(self.outputs)], reads[len(self.outputs) :], wanted)
         if (device := kernel_device(self.name, backend, like.device)) is None:
-            return partial(self._reference_backward, wanted)
+            return reference.backward_plan(self, reads, wanted, scalars)
         return plan_launch(self, self.passes[1], device, shape, like, reads, wanted, scalars)
 
     def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
