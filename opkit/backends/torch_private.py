@@ -93,16 +93,6 @@ class EagerMode(TorchDispatchMode):
         return False
 
 
-if torch.__version__ >= "2.13":
-    is_exporting = torch.compiler.is_exporting
-else:
-    private("compiler._is_exporting_flag")
-
-    def is_exporting() -> bool:
-        """An older torch's public function says yes under every torch.compile."""
-        return torch.compiler._is_exporting_flag
-
-
 def raw_stream_getter() -> Any:
     """The function from a device index to torch's current stream there. CPU builds lack it."""
     return private("_C._cuda_getCurrentRawStream")
@@ -133,10 +123,8 @@ def mutates(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
-def compiles_plainly(tensors: Iterable[Tensor | None]) -> bool:
-    """Under torch.compile: whether only reverse-mode autograd will see this call, on ordinary tensors."""
-    plain = all(t is None or type(t) in (Tensor, Parameter) for t in tensors)
-    return plain and not (is_exporting() or transforms_active() or forward_ad._current_level >= 0)
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

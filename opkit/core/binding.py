@@ -19,6 +19,7 @@ from torch.library import Library
 import opkit
 from opkit.backends import torch_private
 from opkit.backends.selection import chosen
+from opkit.backends.torch_versions import KEEPS_STRIDES
 from opkit.core.abi import FLOATS
 from opkit.core.domains import Choice, Domain, Integers
 from opkit.core.sharding import any_dtensor
@@ -39,7 +40,7 @@ class _Operator:
     def __init__(self, namespace: str, name: str, signature: str, binding: Binding) -> None:
         self.signature, self.binding = signature, binding
         self.library = Library(namespace, "FRAGMENT")
-        self.library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+        self.library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, KEEPS_STRIDES))
         self.overload = getattr(getattr(torch.ops, namespace), name).default
 
     def route(self, method: str) -> Callable[..., Any]:
@@ -81,7 +82,7 @@ class Binding:
         private = f"_{name}_{op.source.digest}"
 
         self.public = self._define(name, arguments, outputs, "_run", "_fake", transforms=True)
-        self.pinned = self._define(private, [*arguments, backend], outputs, "_run", "_fake", transforms=True)
+        self.pinned = self._define(private, [*arguments, backend], outputs, "_run", "_fake_pinned", transforms=True)
         self._pass_arguments = [*arguments, backend], [*state, *scalars, backend]
         self._forward, self._backward = self._define_passes(private)
 
@@ -131,6 +132,9 @@ class Binding:
     def _fake(self, *args: Any) -> Any:
         return self.op.visible(self._fake_all(*args))
 
+    def _fake_pinned(self, *args: Any) -> Any:
+        return self._fake(*map(_guarded, args))
+
     def _formula(self, tensors: Tensors, scalars: Scalars) -> Any:
         return self.op.formula(*tensors, *scalars)
 
@@ -138,10 +142,11 @@ class Binding:
         return self.op.batched(*args)
 
     def _autograd(self, *args: Any) -> Any:
+        called = self._called(args)
+        args = tuple(map(_guarded, args)) if called is self.pinned else args
         tensors, scalars, backend = self._split(args)
         if any_dtensor(tensors):
             return self.on_shards(*args)
-        called = self._called(args)
         if torch_private.is_transformed(tensors, traced=called is self.pinned):
             return self._formula(tensors, scalars)
         if wanted := wanted_gradients(tensors):
@@ -240,10 +245,22 @@ class Node(torch.autograd.Function):
         return None, *op.gradients(compute, grads, wanted, scalars)
 
 
+def _guarded(argument: Any) -> Any:
+    """A symbolic float as its value, under a guard. Left to itself, Inductor's cache can freeze it without one."""
+    if not isinstance(argument, torch.SymFloat):
+        return argument
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    try:
+        return float(argument)
+    except GuardOnDataDependentSymNode:  # it has no value yet, and so cannot be frozen
+        return argument
+
+
 def _schema_type(domain: Domain) -> str:
     if isinstance(domain, Choice):
         return type(domain.example).__name__
-    return "int" if isinstance(domain, Integers) else "float"
+    return "SymInt" if isinstance(domain, Integers) else "Scalar"  # int and float would fix a symbol to its first value
 
 
 def _claim_namespace(source: Source) -> str:

@@ -1,16 +1,43 @@
 """Descriptions of valid arguments. They are plain data: calls check scalars against them, and tests draw from them."""
 
 import math
+import sys
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from opkit.backends.torch_versions import statically_known_true
 from opkit.errors import InputError, InputTypeError
 
 # The built-in types come first because a test against an abstract class is slow.
 _REALS = (float, int, Real, torch.SymFloat, torch.SymInt)
 _INTEGERS = (int, Integral, torch.SymInt)
+_SYMBOLS = (torch.SymFloat, torch.SymInt)
+
+
+def as_number(value: object) -> Any:
+    """Python's number for one of NumPy's. Anything else is returned as it is."""
+    if type(value) in (float, int) or (numpy := sys.modules.get("numpy")) is None:
+        return value
+    # To Dynamo, NumPy's numbers are arrays with no axes.
+    if isinstance(value, numpy.ndarray if is_dynamo_compiling() else numpy.generic) and value.ndim == 0:
+        return value.item()
+    return value
+
+
+def is_symbolic(value: object) -> bool:
+    """Whether a tracer may have made the number. Dynamo passes its symbols off as Python's numbers."""
+    return isinstance(value, _SYMBOLS) or is_dynamo_compiling()
+
+
+def _lies_outside(number: Any, low: float, high: float) -> bool:
+    """A symbol gets no guard from this. It is checked when the graph runs."""
+    if not is_symbolic(number):
+        return not low <= number <= high
+    return statically_known_true(number < low) or statically_known_true(number > high)
 
 
 @dataclass(frozen=True)
@@ -26,13 +53,13 @@ class Reals:
         return min(max(0.5, self.low), self.high)
 
     def accept(self, value: object, where: str) -> float:
-        if not isinstance(value, _REALS):
+        if not isinstance(value := as_number(value), _REALS):
             raise InputTypeError(f"{where} must be a number, not {type(value).__name__}")
         try:
-            number = float(value)
+            number: float = torch.sym_float(value)
         except OverflowError:
             raise InputError(f"{where} is out of range: it does not fit a float") from None
-        if self.strict and not self.low <= number <= self.high:
+        if self.strict and _lies_outside(number, self.low, self.high):
             raise InputError(f"{where}={value} is out of range: it must lie in [{self.low}, {self.high}]")
         return number
 
@@ -48,12 +75,13 @@ class Integers:
         return min(max(2, self.low), self.high)
 
     def accept(self, value: object, where: str) -> int:
-        if not isinstance(value, _INTEGERS):
+        if not isinstance(value := as_number(value), _INTEGERS):
             raise InputTypeError(f"{where} must be an integer, not {type(value).__name__}")
+        number: int = torch.sym_int(value)
         low, high = (self.low, self.high) if self.strict else (-(2**63), 2**63 - 1)
-        if not low <= int(value) <= high:
+        if _lies_outside(number, low, high):
             raise InputError(f"{where}={value} is out of range: it must lie in [{low}, {high}]")
-        return int(value)
+        return number
 
 
 @dataclass(frozen=True)
@@ -65,6 +93,7 @@ class Choice:
         return self.options[0]
 
     def accept(self, value: object, where: str) -> str | int | bool:
+        value = as_number(value)
         for option in self.options:
             if type(value) is type(option) and value == option:
                 return option

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from opkit.backends import torch_private
+from opkit.backends.torch_versions import guard_or_false
 from opkit.core.abi import ALIGNMENT
 
 Shape = Sequence[int]
@@ -29,11 +31,9 @@ def broadcast_shape(shapes: Sequence[Shape]) -> tuple[int, ...] | None:
 
 def surely(condition: bool | torch.SymBool) -> bool:
     """False also for what cannot be known: a size that depends on data, under torch.compile."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, and loaded if we get here
-
-    return guard_or_false(condition)
+    if isinstance(condition, torch.SymBool) or is_dynamo_compiling():
+        return guard_or_false(condition)
+    return bool(condition)
 
 
 def same_shape(a: Shape, b: Shape) -> bool:

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from opkit.backends.selection import chosen
-from opkit.backends.torch_private import any_autocast, call_key, is_exporting, nobody_watches
+from opkit.backends.torch_private import any_autocast, call_key, nobody_watches
+from opkit.backends.torch_versions import is_exporting
 from opkit.build.unit import Unit
 from opkit.core import abi
 from opkit.core.binding import Binding, Spec, wanted_gradients
@@ -221,7 +222,7 @@ class Op(ABC):
         values = []
         for index, where in self._passed:
             value = scalars[index]
-            if _FLOAT32_MAX < abs(value) < math.inf and real != torch.float64:
+            if isinstance(value, int | float) and _FLOAT32_MAX < abs(value) < math.inf and real != torch.float64:
                 raise InputError(f"{where}={value} is out of range for float32 arithmetic")
             values.append(value)
         return values

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from opkit.backends.torch_private import any_autocast, compiles_plainly, nobody_watches
+from opkit.backends.torch_private import any_autocast, in_forward_mode, nobody_watches, transforms_active
+from opkit.backends.torch_versions import is_exporting
 from opkit.nn.precision import cast
 
 
@@ -35,13 +36,19 @@ def project(x: Tensor, *projections: Projection) -> tuple[Tensor, ...]:
     counts = [projection.parts for projection in projections]
     # Transforms and exports get the formula, which can be differentiated in every mode.
     if torch.compiler.is_dynamo_compiling():
-        plain = compiles_plainly((x, *parameters))
+        plain = _compiles_plainly((x, *parameters))
     else:
         plain = nobody_watches((x, *parameters), profiler_counts=False)
     if not plain or not torch.is_grad_enabled():
         return _products(x, counts, *parameters)
     parts: tuple[Tensor, ...] = _Project.apply(x, counts, *parameters)  # type: ignore[no-untyped-call]
     return parts
+
+
+def _compiles_plainly(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Under torch.compile: whether only reverse-mode autograd will see this call, on ordinary tensors."""
+    plain = all(t is None or type(t) in (Tensor, nn.Parameter) for t in tensors)
+    return plain and not (is_exporting() or transforms_active() or in_forward_mode())
 
 
 def _products(x: Tensor, counts: list[int], *parameters: Any) -> tuple[Tensor, ...]:

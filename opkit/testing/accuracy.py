@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from opkit.backends.torch_private import EagerMode, is_zero_tensor, without_dispatch_modes
+from opkit.backends.torch_versions import tf32_allowed
 from opkit.core.abi import compute_dtype
 from opkit.core.rounding import FormatFor, at_rounding_points
 
@@ -86,7 +87,7 @@ class _Rounding(EagerMode):
     def coarse(self, dtype: torch.dtype, value: Tensor, to: FormatFor | None) -> Tensor:
         """The error of a declared rounding point. Ten-bit mantissas are TF32's too, when torch allows that."""
         target = to(dtype) if to else dtype
-        tf32 = target == "tf32" or (target == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32")
+        tf32 = target == "tf32" or (target == torch.float32 and tf32_allowed())
         dtype = target if isinstance(target, torch.dtype) else torch.float32
         info = torch.finfo(dtype)
         with without_dispatch_modes():  # the error needs no errors of its own

@@ -14,7 +14,7 @@ from opkit.backends.torch_private import without_autocast
 from opkit.build.unit import Unit
 from opkit.core import abi, layout, reference
 from opkit.core.binding import Binding
-from opkit.core.domains import Domain, Reals
+from opkit.core.domains import Domain, Reals, as_number, is_symbolic
 from opkit.core.elementwise import kernels
 from opkit.core.elementwise.fusion import FusingBinding
 from opkit.core.elementwise.launch import Launch
@@ -25,6 +25,7 @@ from opkit.errors import FolderError, InputError
 
 Saves = Literal["inputs", "output", "nothing"] | Mapping[str, Sequence[str]]
 
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _BENCH_SHAPE = (32768, 3072)
 _BENCH_SIZE = "x".join(map(str, _BENCH_SHAPE))
 _BENCH_LAYOUTS = {
@@ -108,16 +109,16 @@ class Elementwise(Op):
 
     def _call_with_numbers(self, tensors: Tensors, scalars: Scalars) -> Any:
         """A Python number may stand for any tensor but one. It keeps its precision and promotes nothing."""
+        tensors = [as_number(t) for t in tensors]
         given = [t for t in tensors if isinstance(t, Tensor)]
-        others = [(name, t) for name, t in self._not_tensors(tensors) if not isinstance(t, int | float)]
+        others = [(name, t) for name, t in self._not_tensors(tensors) if not isinstance(t, _NUMBERS)]
         if not given or others:
             name, value = (others or self._not_tensors(tensors))[0]
             raise self.not_a_tensor(name, value)
         if all(t.dim() == 0 for t in given):  # among 0-d tensors alone, a float64 one would promote the rest
             lifted = [t.to(self.common_device_of(given)).unsqueeze(0) if isinstance(t, Tensor) else t for t in tensors]
             return self(*lifted, *scalars).squeeze(0)
-        number = partial(torch.scalar_tensor, dtype=torch.float64, device="cpu")
-        return self(*[t if isinstance(t, Tensor) else number(t) for t in tensors], *scalars)
+        return self(*[t if isinstance(t, Tensor) else _as_tensor(t) for t in tensors], *scalars)
 
     @staticmethod
     def common_device_of(tensors: Sequence[Tensor]) -> torch.device:
@@ -282,6 +283,12 @@ class Elementwise(Op):
             *full, last = samples(torch.bfloat16)
             layouts["bf16 broadcast"] = [*full, Sample(_BENCH_SHAPE[1:], last.dtype, last.values)]
         return layouts
+
+
+def _as_tensor(number: Any) -> Tensor:
+    if is_symbolic(number):  # torch.compile keeps a symbol through a product, and freezes it in scalar_tensor
+        return torch.ones((), dtype=torch.float64, device="cpu") * torch.sym_float(number)  # type: ignore[no-any-return]
+    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
 
 
 def _matches(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from opkit.core import layout
+from opkit.core.domains import as_number
 from opkit.core.sharding import whole_along
 from opkit.errors import DimError, InputError, InputTypeError
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def checked_dim(op: str, dim: int, shape: Sequence[int], rank: int) -> int:
-    if not isinstance(dim, int | Integral):
+    if not isinstance(dim := as_number(dim), int | Integral) or isinstance(dim, bool):
         raise InputTypeError(f"{op}: dim must be an integer, not {type(dim).__name__}")
     if not -rank <= dim < rank:
         raise DimError(f"{op}: dim={dim} is out of range for the shape {tuple(shape)}")
@@ -48,7 +49,7 @@ def _check_shapes(op: Rowwise, args: Sequence[Any], columns: Sequence[int], why:
 
 def along(op: Rowwise, dim: int | Sequence[int] | None, args: Sequence[Any], keepdim: bool) -> Any:
     shape = _first(op, args).shape
-    if isinstance(dim, int) and shape and not keepdim:
+    if type(dim) is int and shape and not keepdim:
         return op(*args, dim)
     named = () if dim is None else dim if isinstance(dim, Sequence) else (dim,)
     dims = sorted([checked_dim(op.name, d, shape, max(len(shape), 1)) for d in named]) or list(range(len(shape)))
@@ -99,7 +100,8 @@ def _joined(op: Rowwise, args: Sequence[Any], dims: list[int], together: list[in
 
 def over(op: Rowwise, normalized_shape: int | Sequence[int], args: Sequence[Any]) -> Any:
     shape = _first(op, args).shape
-    sizes = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
-    if not sizes or not layout.same_shape(shape[-len(sizes) :], sizes):
+    sizes = tuple(map(as_number, normalized_shape if isinstance(normalized_shape, Sequence) else (normalized_shape,)))
+    ends = zip(reversed(shape), reversed(sizes), strict=False)
+    if not 0 < len(sizes) <= len(shape) or any([layout.surely(size != given) for size, given in ends]):
         raise InputError(f"{op.name}: normalized_shape={sizes} is not the end of the input's shape {tuple(shape)}")
     return op(*args, -1) if len(sizes) == 1 else along(op, range(-len(sizes), 0), args, keepdim=False)

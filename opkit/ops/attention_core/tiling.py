@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opkit.backends.torch_versions import tf32_allowed
 from opkit.core.axes import ceil_div
 from opkit.core.custom import Call, Gpu, any_view, int32, int64, pointer, real, view
 from opkit.errors import InputError
@@ -82,7 +83,7 @@ class Attention:
         rows = self._order[1]
         shared = len(tiled) == 1 and (in_rows or tiled[0][rows] < operands.slices[rows])
         shared = shared and Portable.can_share(gpu.dtype, width)
-        tf32 = gpu.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        tf32 = gpu.dtype == torch.float32 and tf32_allowed()
         self._portable = Portable(gpu.dtype, width, shared, tf32)
         self._hopper = None
         if shared and width == 32 and gpu.dtype.itemsize == 2 and gpu.limits.arch == 90:

@@ -1,14 +1,14 @@
 """What the fused and the staged launches share: the operands, the triangle products and the parameters' gradients."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opkit.core.axes import ceil_div
 from opkit.core.custom import Call, Gpu, any_view, int32, view
+from opkit.core.products import product, with_tf32
 from opkit.ops.triangle_multiplicative_update.precision import PRECISIONS, is_narrow, operand_dtype
 
 TILE_TOKENS = 64
@@ -71,13 +71,13 @@ class Problem:
 
     def multiply(self) -> None:
         a, b = self.planes("a"), self.planes("b")
-        torch.bmm(*((a.mT, b) if self.t.incoming else (a, b.mT)), out=self.planes("t"))
+        product(*((a.mT, b) if self.t.incoming else (a, b.mT)), out=self.planes("t"))
 
     def factor_gradient(self, name: str, grad_t: Tensor) -> Tensor:
         other = self.planes("b" if name == "a" else "a")
         if self.t.incoming:
-            return torch.bmm(other, grad_t.mT if name == "a" else grad_t)
-        return torch.bmm(grad_t if name == "a" else grad_t.mT, other)
+            return product(other, grad_t.mT if name == "a" else grad_t)
+        return product(grad_t if name == "a" else grad_t.mT, other)
 
     @property
     def wants_parameters(self) -> bool:
@@ -100,16 +100,5 @@ class Problem:
         self.t.grad_mask.copy_(padded[..., : self.tokens, : self.tokens].sum_to_size(self.t.grad_mask.shape))
 
 
-@contextmanager
-def product_precision(precision: int) -> Iterator[None]:
-    """Torch's products have no such argument, so this changes its setting, for all threads, if it must."""
-    wanted, setting = PRECISIONS[precision], torch.backends.cuda.matmul
-    previous = setting.fp32_precision
-    if wanted not in ("ieee", "tf32") or (wanted == "tf32") == (previous == "tf32"):
-        yield
-        return
-    setting.fp32_precision = wanted
-    try:
-        yield
-    finally:
-        setting.fp32_precision = previous
+def product_precision(precision: int) -> AbstractContextManager[None]:
+    return with_tf32({"ieee": False, "tf32": True}.get(PRECISIONS[precision] or ""))

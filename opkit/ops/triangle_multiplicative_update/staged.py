@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opkit.core.custom import Call, Gpu, Variant, any_view, int32, pointer, real, view
-from opkit.core.products import unrounded_mm
+from opkit.core.products import product, unrounded_mm
 from opkit.ops.triangle_multiplicative_update.precision import padded
 from opkit.ops.triangle_multiplicative_update.problem import PARAMETERS, TILE_TOKENS, WARPS, Problem
 
@@ -66,10 +66,10 @@ class Staged(Problem):
 
     def forward(self) -> None:
         for name, weights in self.of_factor.items():
-            self._on_columns("gate_columns", weights @ self.y.mT, self.mask, self.planes(name))
+            self._on_columns("gate_columns", product(weights, self.y.mT), self.mask, self.planes(name))
         self.multiply()
-        p = self._normalized_t() @ self.p_out.mT
-        self._on_rows("gate_rows", p, self.y @ self.g_out.mT, self.t.folded("out"))
+        p = product(self._normalized_t(), self.p_out.mT)
+        self._on_rows("gate_rows", p, product(self.y, self.g_out.mT), self.t.folded("out"))
 
     def backward(self) -> None:
         sums: list[Tensor] = []  # of p_out, g_out, a and b
@@ -79,22 +79,22 @@ class Staged(Problem):
                 sums.append(unrounded_mm(gradients, normed))
 
         z = self._normalized_t()
-        grad_p, grad_g = z @ self.p_out.mT, self.y @ self.g_out.mT
+        grad_p, grad_g = product(z, self.p_out.mT), product(self.y, self.g_out.mT)
         self._on_rows("gate_rows_backward", grad_p, grad_g, self.rows("grad_out"))
         keep(grad_p.mT, z)
         keep(grad_g.mT, self.y)
         del z
-        grad_y, grad_t = grad_g @ self.g_out, self.new_planes()
+        grad_y, grad_t = product(grad_g, self.g_out), self.new_planes()
         del grad_g
-        self._on_columns("normalize_columns_backward", self.t.t, self.p_out.mT @ grad_p.mT, grad_t, self.t.eps)
+        self._on_columns("normalize_columns_backward", self.t.t, product(self.p_out.mT, grad_p.mT), grad_t, self.t.eps)
         del grad_p
         with self.mask_gradient() as grad_mask:
             for name, weights in self.of_factor.items():
-                both = weights @ self.y.mT
+                both = product(weights, self.y.mT)
                 self._on_columns(
                     "gate_columns_backward", both, self.mask, self.factor_gradient(name, grad_t), grad_mask
                 )
-                grad_y.addmm_(both.mT, weights)
+                product(both.mT, weights, grad_y, add=True)
                 keep(both, self.y)
                 del both
         if (grad_x := self.grad_x()) is not None:

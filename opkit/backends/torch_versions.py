@@ -1,0 +1,55 @@
+"""What differs between the versions of torch that opkit runs on. No other module asks for torch's version."""
+
+import torch
+
+from opkit.backends.torch_private import private, private_module
+from opkit.errors import OpkitError
+
+if torch.__version__ < "2.7":
+    raise OpkitError(f"opkit needs torch 2.7 or later, and this is {torch.__version__}")
+
+_BEFORE_2_8, _BEFORE_2_9 = torch.__version__ < "2.8", torch.__version__ < "2.9"
+
+MM_TAKES_OUT_DTYPE = not _BEFORE_2_8
+
+# Before 2.8 Inductor promises an operator only the order of its inputs' strides. It asserts the strides of the results.
+KEEPS_STRIDES = torch.Tag.needs_fixed_stride_order if _BEFORE_2_8 else torch.Tag.needs_exact_strides
+
+
+def tf32_allowed() -> bool:
+    """Whether torch's fp32 products on a GPU may use TF32. From 2.9 the older flag raises if the newer one was set."""
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.allow_tf32 if _BEFORE_2_9 else matmul.fp32_precision == "tf32")
+
+
+def guard_or_false(condition: bool | torch.SymBool) -> bool:
+    from torch.fx.experimental import symbolic_shapes  # slow to import, and loaded by whoever made the condition
+
+    if not _BEFORE_2_8:
+        return symbolic_shapes.guard_or_false(condition)
+    try:
+        return bool(condition)
+    except symbolic_shapes.GuardOnDataDependentSymNode:
+        return False
+
+
+def statically_known_true(condition: bool | torch.SymBool) -> bool:
+    from torch.fx.experimental import symbolic_shapes
+
+    if _BEFORE_2_8 and torch.compiler.is_dynamo_compiling():  # which cannot trace the function, so this adds a guard
+        return bool(condition)
+    return symbolic_shapes.statically_known_true(condition)
+
+
+if torch.__version__ >= "2.13":
+    is_exporting = torch.compiler.is_exporting
+else:
+    private("compiler._is_exporting_flag")
+
+    def is_exporting() -> bool:
+        """For code that Dynamo traces, where an older torch's public function says yes for torch.compile too."""
+        compiler = private_module("_dynamo.symbolic_convert").InstructionTranslator
+        return bool(torch.compiler._is_exporting_flag or compiler.current_tx().output.export)
+
+    # Dynamo then calls it in place of tracing it. torch.compiler.assume_constant_result would import Dynamo.
+    is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
