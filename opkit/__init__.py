@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "backend": "opkit.backends.selection",
-    "debug": "opkit.backends.cuda",
+    "debug": "opkit.backends.debugging",
     "load": "opkit.core.discovery",
     "register_all": "opkit.core.discovery",
     "OpkitError": "opkit.errors",

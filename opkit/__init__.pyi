@@ -16,7 +16,7 @@ from opkit.ops.bias_gelu.mod import bias_gelu as bias_gelu
 from opkit.ops.clamp.mod import clamp as clamp
 from opkit import compat as compat
 from opkit.ops.cos.mod import cos as cos
-from opkit.backends.cuda import debug as debug
+from opkit.backends.debugging import debug as debug
 from opkit.ops.div.mod import div as div
 from opkit.ops.exp.mod import exp as exp
 from opkit.ops.gather_messages.mod import gather_messages as gather_messages

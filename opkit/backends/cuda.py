@@ -1,10 +1,11 @@
 """The CUDA backend: CuPy loads the PTX and launches it, on torch's memory and torch's current stream."""
 
+import atexit
 import ctypes
-import os
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
 from struct import Struct
@@ -12,6 +13,8 @@ from typing import Any
 
 import torch
 
+from opkit.backends.debugging import debug as debug
+from opkit.backends.debugging import debugging
 from opkit.backends.device import Device, Dim3, Launcher, Limits, launch_counts
 from opkit.backends.torch_private import raw_stream_getter
 from opkit.build import Artifact, Target, assemble, build, default_compiler, find_ptxas
@@ -20,19 +23,7 @@ from opkit.errors import LaunchError, ToolchainError
 
 _REFERENCE_HINT = '`with opkit.backend("reference"):` runs the formula on the GPU instead'
 _STATIC_SHARED_LIMIT = 48 * 1024
-
-_debugging = os.environ.get("OPKIT_DEBUG", "0") not in ("", "0")
-
-
-@contextmanager
-def debug() -> Iterator[None]:
-    """Wait for every kernel, on every thread, so that a fault names its op. OPKIT_DEBUG=1 does the same."""
-    global _debugging
-    previous, _debugging = _debugging, True
-    try:
-        yield
-    finally:
-        _debugging = previous
+_GRACE_S = 0.01
 
 
 def driver_version() -> tuple[int, int] | None:
@@ -114,7 +105,10 @@ class Gpu(Device):
         self.limits = Limits(target.arch, properties.multi_processor_count, properties.shared_memory_per_block_optin)
         # By identity: after an edit of op.cu, the folder is loaded into equal but new units.
         self._modules: dict[int, tuple[Unit, Any]] = {}
+        # Each keeps its module loaded. A RawModule does not: that is left to a memo, which CuPy clears at exit.
+        self._functions: dict[int, Any] = {}
         self._lock = threading.Lock()
+        atexit.register(_wait_for_autograd, index)
         with self._current():
             self._context = self._cupy.cuda.driver.ctxGetCurrent()
 
@@ -152,6 +146,7 @@ class Gpu(Device):
         with self._lock, self._current():
             kernel = self._module(unit).get_function(symbol)
             self._make_room(where, kernel, block, shared)
+            self._functions[kernel.kernel.ptr] = kernel.kernel
             geometry = (kernel.kernel.ptr, *grid, *block, shared)
 
         driver, index, context, counted = self._cupy.cuda.driver, self._index, self._context, ("cuda", unit.op)
@@ -166,10 +161,10 @@ class Gpu(Device):
             if previous != context:  # another device is current, or this thread has not used CUDA yet
                 driver.ctxSetCurrent(context)
             try:
-                if _debugging:
+                if debugging.on:
                     self._wait(f"{where} was not launched: earlier work on its stream failed")
                 launch_kernel(*geometry, current_stream(index), 0, extra)
-                if _debugging:
+                if debugging.on:
                     self._wait(f"{where} failed on cuda:{index} with grid {grid} and block {block}")
             except driver.CUDADriverError as error:
                 raise LaunchError(f"{where} could not be launched: {error}") from error
@@ -198,6 +193,19 @@ class Gpu(Device):
             runtime.streamSynchronize(raw_stream_getter()(self._index))
         except runtime.CUDARuntimeError as error:
             raise LaunchError(f"{failure}: {error}") from error
+
+
+def _wait_for_autograd(index: int) -> None:
+    """A backward returns before its thread has let go of the graph, which takes the GIL if a node is Python's.
+
+    A thread that asks for the GIL of an interpreter that is ending aborts the process. Each device has one such
+    thread, which is done with the last graph once it has run another.
+    """
+    if torch.cuda.is_initialized():  # not so in a forked child
+        with suppress(RuntimeError), torch.inference_mode(False):  # a kernel may have left CUDA unusable
+            leaf = torch.empty(0, device=f"cuda:{index}", requires_grad=True)
+            torch.autograd.grad(leaf.view(0), leaf, leaf.detach())
+        time.sleep(_GRACE_S)
 
 
 @cache

@@ -1,6 +1,6 @@
 """Every private name of torch that opkit uses. If one has moved, opkit refuses to run rather than guess."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -63,6 +63,7 @@ destroy_library = private("library.Library._destroy")
 _keys_of = private("_C._dispatch_keys")
 _key_bits = private("_C.DispatchKeySet.raw_repr")
 _dispatch_modes = private("_C._len_torch_dispatch_stack")
+_mode_stack = private("utils._python_dispatch._get_current_dispatch_mode_stack")
 _function_modes = private("_C._is_torch_function_mode_enabled")
 _tracing = private("_C._is_tracing")
 _legacy_batched = private("_C._functorch.is_legacy_batchedtensor")
@@ -70,6 +71,7 @@ _unpack_dual = private("_unpack_dual")
 private("autograd.forward_ad._current_level")
 private("autograd.profiler._is_profiler_enabled")
 private("Tensor._base")
+private("Tensor._version")
 private("nn.Module._load_from_state_dict")  # opkit.nn overrides it
 # If this were renamed, clearing it would do nothing, and a copy of a module would run the original.
 private("nn.Module._compiled_call_impl")
@@ -93,6 +95,19 @@ class EagerMode(TorchDispatchMode):
         return False
 
 
+def exporting_by_flags() -> Callable[[], bool]:
+    """For code that Dynamo traces in a torch whose `is_exporting` says yes under torch.compile too."""
+    private("compiler._is_exporting_flag")
+
+    def is_exporting() -> bool:
+        tracer = private_module("_dynamo.symbolic_convert").InstructionTranslator.current_tx()
+        return bool(torch.compiler._is_exporting_flag or tracer.output.export)
+
+    # Dynamo then calls it in place of tracing it. torch.compiler.assume_constant_result would import Dynamo.
+    is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return is_exporting
+
+
 def raw_stream_getter() -> Any:
     """The function from a device index to torch's current stream there. CPU builds lack it."""
     return private("_C._cuda_getCurrentRawStream")
@@ -112,6 +127,15 @@ def without_proxy_tracing() -> Any:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
+
+
+def version_of(value: object) -> int | None:
+    """How often a tensor has been written to, where torch counts that."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
+
+
+def dispatch_modes() -> list[Any]:
+    return list(_mode_stack()) if _dispatch_modes() else []
 
 
 def replicates_implicitly() -> bool:

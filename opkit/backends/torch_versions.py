@@ -2,7 +2,7 @@
 
 import torch
 
-from opkit.backends.torch_private import private, private_module
+from opkit.backends.torch_private import exporting_by_flags
 from opkit.errors import OpkitError
 
 if torch.__version__ < "2.7":
@@ -44,12 +44,4 @@ def statically_known_true(condition: bool | torch.SymBool) -> bool:
 if torch.__version__ >= "2.13":
     is_exporting = torch.compiler.is_exporting
 else:
-    private("compiler._is_exporting_flag")
-
-    def is_exporting() -> bool:
-        """For code that Dynamo traces, where an older torch's public function says yes for torch.compile too."""
-        compiler = private_module("_dynamo.symbolic_convert").InstructionTranslator
-        return bool(torch.compiler._is_exporting_flag or compiler.current_tx().output.export)
-
-    # Dynamo then calls it in place of tracing it. torch.compiler.assume_constant_result would import Dynamo.
-    is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    is_exporting = exporting_by_flags()

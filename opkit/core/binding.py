@@ -7,6 +7,7 @@ otherwise records one autograd node whose backward is the fused kernel.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,21 +15,26 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.compiler import config, is_dynamo_compiling
 from torch.library import Library
 
 import opkit
 from opkit.backends import torch_private
 from opkit.backends.selection import chosen
 from opkit.backends.torch_versions import KEEPS_STRIDES
+from opkit.core import tools
 from opkit.core.abi import FLOATS
 from opkit.core.domains import Choice, Domain, Integers
 from opkit.core.sharding import any_dtensor
 from opkit.core.source import Source, enclosing_packages, is_op_name, path_tag
+from opkit.errors import UsageError
 
 if TYPE_CHECKING:
     from opkit.core.op import Gradients, Op, Plan, Scalars, Tensors, Wanted
 
 Spec = tuple[Sequence[int], torch.dtype]
+
+registering = threading.RLock()  # held while an op claims its names and defines its operators
 
 _owners: dict[tuple[str, str], Path] = {}
 _operators: dict[tuple[str, str], _Operator] = {}
@@ -72,7 +78,9 @@ class Binding:
         self._returned = len(returned)
         self._namespace = _claim_namespace(op.source)
         self.record = torch_private.bare_apply.__get__(None, type(name, (node,), {}))
-        _tag_compile_cache(op.source)
+        _compile_tags[op.source.folder] = op.source.digest
+        self.superseded = False  # the folder has been edited and loaded again, and `public` runs that version
+        self._earlier: list[Binding] = []
 
         tensors = [f"Tensor{'?' if name in op.optional else ''} {name}" for name in op.tensors]
         scalars = [f"{_schema_type(domain)} {name}" for name, domain in op.scalars.items()]
@@ -81,10 +89,47 @@ class Binding:
         state = ["Tensor?[] _grads", "Tensor?[] _saved", "SymInt[] _sizes", "int[] _ranks", "int[] _dtypes"]
         private = f"_{name}_{op.source.digest}"
 
+        if earlier := _operators.get((self._namespace, name)):
+            earlier.binding.supersede(self)
         self.public = self._define(name, arguments, outputs, "_run", "_fake", transforms=True)
         self.pinned = self._define(private, [*arguments, backend], outputs, "_run", "_fake_pinned", transforms=True)
         self._pass_arguments = [*arguments, backend], [*state, *scalars, backend]
         self._forward, self._backward = self._define_passes(private)
+
+    def supersede(self, later: Binding) -> None:
+        for binding in (self, *self._earlier):
+            binding.superseded = binding.op.source.digest != later.op.source.digest
+        later._earlier = [self, *self._earlier]
+
+    def exportable(self) -> Any:
+        if self.superseded:
+            raise UsageError(
+                f"{self.op.name}: {self.op.source.folder} was edited and loaded again, so a traced or exported "
+                "program would run that version; use the function from the last opkit.load"
+            )
+        return self.public
+
+    def dispatch(self, tensors: Tensors, scalars: Scalars) -> Any:
+        """A call that a mode, a transform or a tracer watches."""
+        if tools.exports_onnx():
+            return self._formula(self.op.autocasted(tensors), scalars)
+        if torch.is_inference_mode_enabled() and any_dtensor(tensors):  # that mode skips the Autograd kernel
+            return self.on_shards(*self.op.autocasted(tensors), *scalars)
+        self._meet_flop_counters()
+        if self.superseded and not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+            return self.pinned(*tensors, *scalars, chosen.name)
+        return self.exportable()(*tensors, *scalars)
+
+    def _meet_flop_counters(self) -> None:
+        if self.op.flops:
+            forward = dict.fromkeys((self.public, self.pinned, self._forward), self._forward_flops)
+            tools.teach_flop_counters({**forward, self._backward: self._backward_flops})
+
+    def _forward_flops(self, *args: Any, **result: Any) -> int:
+        return self.op.count_flops(False, *self._split(args)[:2])  # type: ignore[attr-defined, no-any-return]
+
+    def _backward_flops(self, grads: Tensors, saved: Tensors, *rest: Any, **result: Any) -> int:
+        return self.op.count_flops(True, saved, rest[3:-1])  # type: ignore[attr-defined, no-any-return]
 
     def _define_passes(self, prefix: str) -> tuple[Any, Any]:
         forward, backward = self._pass_arguments
@@ -124,6 +169,7 @@ class Binding:
         return list(self.op.forward(backend, tensors, self.op.accepted(scalars)))
 
     def _fake_all(self, *args: Any) -> list[Tensor]:
+        _tag_compile_cache()
         return list(self.op.empty_results(*self._split(args)[:2]))
 
     def _run(self, *args: Any) -> Any:
@@ -147,11 +193,13 @@ class Binding:
         tensors, scalars, backend = self._split(args)
         if any_dtensor(tensors):
             return self.on_shards(*args)
-        if torch_private.is_transformed(tensors, traced=called is self.pinned):
+        self._meet_flop_counters()
+        if torch_private.is_transformed(tensors, traced=called is self.pinned) or tools.exports_onnx():
+            _tag_compile_cache()
             return self._formula(tensors, scalars)
         if wanted := wanted_gradients(tensors):
             return self.record((self.op, partial(self.forward, backend), backend, scalars, wanted), *tensors)
-        with torch_private.below_autograd():
+        with torch_private.below_autograd(), tools.shown_to_policies(self.pinned, self.public):
             return called(*args)
 
     def on_shards(self, *args: Any) -> Any:
@@ -178,7 +226,7 @@ class Binding:
 
     def forward(self, backend: str, tensors: Tensors, scalars: Scalars) -> list[Tensor]:
         """`Op.forward` through the dispatcher, where a tracer can see it."""
-        with torch_private.below_autograd():
+        with torch_private.below_autograd(), tools.shown_to_policies(self._forward, self.public):
             results: list[Tensor] = self._forward(*tensors, *scalars, backend)
         return results
 
@@ -187,8 +235,13 @@ class Binding:
         sizes = [size for spec in wanted if spec for size in spec[0]]
         ranks = [len(spec[0]) if spec else -1 for spec in wanted]
         dtypes = [FLOATS.index(spec[1]) if spec else -1 for spec in wanted]
-        with torch_private.below_autograd():
-            computed = iter(self._backward(list(grads), list(saved), sizes, ranks, dtypes, *scalars, backend))
+        arguments = list(grads), list(saved), sizes, ranks, dtypes, *scalars, backend
+        if is_dynamo_compiling():  # compiled autograd
+            computed = iter(self._backward(*arguments))
+        else:
+            self._meet_flop_counters()
+            with torch_private.below_autograd():
+                computed = iter(self._backward(*arguments))
         return [next(computed) if spec else None for spec in wanted]
 
     def _run_backward(self, grads: Tensors, saved: Tensors, *rest: Any) -> list[Tensor]:
@@ -235,6 +288,8 @@ class Node(torch.autograd.Function):
         def compute(wanted: Wanted) -> Gradients:
             if not any(wanted):
                 return [None] * len(wanted)
+            if is_dynamo_compiling() and not torch.is_grad_enabled():
+                return op.binding.backward(backend, grads, saved, wanted, scalars)
             if torch.is_grad_enabled() or torch_private.is_transformed((*grads, *saved)):
                 return op.differentiable_gradients(backend, grads, saved, wanted, scalars)
             runner = op if torch_private.nobody_watches((*grads, *saved)) else op.binding
@@ -283,11 +338,11 @@ def _is_foreign(namespace: str, name: str) -> bool:
 _compile_tags: dict[Path, str] = {}
 
 
-def _tag_compile_cache(source: Source) -> None:
-    """torch.compile's disk cache knows the public operator by name alone, and would keep an old backward."""
-    from torch.compiler import config
+def _tag_compile_cache() -> None:
+    """torch.compile's disk cache knows the public operator by name alone, and would keep an old backward.
 
-    _compile_tags[source.folder] = source.digest
+    The tag belongs to a thread, so it is set when an op is traced, which comes before the cache is asked.
+    """
     others = [part for part in config.cache_key_tag.split("|") if part and not part.startswith("opkit-")]
     ours = "-".join(("opkit", opkit.__version__, *sorted(_compile_tags.values())))
     config.cache_key_tag = "|".join((*others, ours))

@@ -1,7 +1,10 @@
 """Finding op folders and opening them."""
 
+from __future__ import annotations
+
 import inspect
 import os
+import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,11 +16,13 @@ from typing import Any
 from opkit.build.unit import Unit
 from opkit.core.op import Op
 from opkit.core.packages import PackagedOp, installed_ops
-from opkit.core.source import check_folder, forget_modules, import_enclosing_packages, import_op, op_names_in, run_file
+from opkit.core.source import check_folder, import_enclosing_packages, import_op, op_names_in, run_afresh
 from opkit.core.workload import Workload
 from opkit.errors import FolderError, OpkitError, UsageError
 
 BUILTIN_DIR = Path(__file__).resolve().parent.parent / "ops"
+
+_loading: dict[Path, threading.RLock] = {}  # the modules of a folder have one set of names
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,8 @@ def open_folder(op: str | os.PathLike[str]) -> OpFolder:
         return open_packaged(_find_packaged(op))
     check_folder(folder)
     import_enclosing_packages(folder)
-    forget_modules(folder)
-    return _describe(folder, run_file(folder, "mod"))
+    with _loading.setdefault(folder, threading.RLock()):
+        return _describe(folder, run_afresh(folder))
 
 
 def open_packaged(op: PackagedOp) -> OpFolder:

@@ -22,10 +22,9 @@ def as_number(value: object) -> Any:
     """Python's number for one of NumPy's. Anything else is returned as it is."""
     if type(value) in (float, int) or (numpy := sys.modules.get("numpy")) is None:
         return value
-    # To Dynamo, NumPy's numbers are arrays with no axes.
-    if isinstance(value, numpy.ndarray if is_dynamo_compiling() else numpy.generic) and value.ndim == 0:
-        return value.item()
-    return value
+    if is_dynamo_compiling():  # which takes NumPy's numbers for arrays with no axes
+        return torch.as_tensor(value).item() if isinstance(value, numpy.ndarray) and value.ndim == 0 else value
+    return value.item() if isinstance(value, numpy.generic) else value
 
 
 def is_symbolic(value: object) -> bool:

@@ -5,23 +5,26 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
+from opkit.backends.debugging import debugging, leaving_alone
 from opkit.backends.selection import chosen
-from opkit.backends.torch_private import any_autocast, call_key, nobody_watches
+from opkit.backends.torch_private import any_autocast, call_key, nobody_watches, version_of
 from opkit.backends.torch_versions import is_exporting
 from opkit.build.unit import Unit
 from opkit.core import abi
-from opkit.core.binding import Binding, Spec, wanted_gradients
-from opkit.core.domains import Choice, Domain, Integers, Reals
+from opkit.core.binding import Binding, Spec, registering, wanted_gradients
+from opkit.core.domains import Choice, Domain, Integers, Reals, as_number
 from opkit.core.layout import layout_key
 from opkit.core.recent import Recent
-from opkit.core.sharding import Labels, any_dtensor
+from opkit.core.sharding import Labels
 from opkit.core.source import Source, is_op_name
 from opkit.core.workload import Workload
 from opkit.errors import FolderError, InputError, InputTypeError
@@ -42,6 +45,8 @@ class Op(ABC):
     outputs: tuple[str, ...] = ("output",)
     statistics: tuple[str, ...] = ()  # further results of forward that only the backward kernel sees
     optional: tuple[str, ...] = ()
+    saved_names: Sequence[str]  # of what `saved` returns
+    flops: Callable[[Any], tuple[int, int]] | None = None
     dtypes: tuple[torch.dtype, ...] = abi.FLOATS  # those that have kernels
     fix_up: Callable[[Any], None] | None = None  # for tests: makes drawn tensors satisfy a joint condition
     canonical: Callable[..., Any] | None = None  # for tests: sorts outputs whose order is free
@@ -72,7 +77,8 @@ class Op(ABC):
         self._plans: Recent[Plan] = Recent()
         self._calls: Recent[tuple[Plan, str, Wanted | None]] = Recent()
         self._units: dict[tuple[object, ...], Unit] = {}
-        self.binding = self._bound()
+        with registering:
+            self.binding = self._bound()
 
     def _bound(self) -> Binding:
         return Binding(self)
@@ -102,7 +108,7 @@ class Op(ABC):
         # On small tensors this Python is most of a call's time, so a call like an earlier one skips every check.
         key = call_key(args, chosen.name)
         known = self._calls.get(key)
-        if known is None or (self.autocast and any_autocast()):
+        if known is None or debugging.on or (self.autocast and any_autocast()):
             return self._first_call(args, key)
         plan, backend, wanted = known
         tensors, scalars = args[: self._count], args[self._count :]
@@ -116,25 +122,27 @@ class Op(ABC):
         if len(args) != self._count + len(self._acceptors):
             names = ", ".join((*self.tensors, *self.scalars))
             raise InputTypeError(f"{self.name}: expected the arguments ({names}), but got {len(args)}")
+        if any(isinstance(arg, Proxy) for arg in args):
+            return (through or self.binding).exportable()(*self._for_fx(args))
         tensors, scalars = args[: self._count], self.accepted(args[self._count :])
         if any(t is not None or name not in self.optional for name, t in self._not_tensors(tensors)):
             return self._call_with_numbers(tensors, scalars)
         for name, tensor in zip(self.tensors, tensors, strict=True):
-            if tensor is not None and tensor.layout != torch.strided:
-                raise InputTypeError(f"{self.name}: {name} has the layout {tensor.layout}; use a dense tensor")
+            if tensor is not None:
+                self.check_dense(name, tensor)
         binding = self.binding if through is None else through
-        if is_dynamo_compiling() and not is_exporting():
+        if is_dynamo_compiling():
+            if is_exporting():
+                return binding.exportable()(*tensors, *scalars)
             return binding.pinned(*tensors, *scalars, chosen.name)
-        if is_dynamo_compiling() or through is not None or not nobody_watches(tensors):
-            if not is_dynamo_compiling() and torch.is_inference_mode_enabled() and any_dtensor(tensors):
-                return binding.on_shards(*self.autocasted(tensors), *scalars)  # that mode skips the Autograd kernel
-            return binding.public(*tensors, *scalars)
+        if through is not None or not nobody_watches(tensors):
+            return binding.dispatch(tensors, scalars)
 
         if self.autocast and any_autocast():
             tensors, key = self.autocasted(tensors), None
         backend, wanted = chosen.name, wanted_gradients(tensors)
         plan = self._forward_plan(backend, tensors, scalars)
-        if key is not None:
+        if key is not None and not debugging.on:
             self._calls.keep(key, (plan, backend, wanted))
         if wanted:
             return self.binding.record((self, plan, backend, scalars, wanted), *tensors)
@@ -142,7 +150,12 @@ class Op(ABC):
 
     def _forward_plan(self, backend: str, tensors: Tensors, scalars: Scalars) -> Plan:
         key = backend, layout_key(tensors), self._discrete(scalars)
-        return self._plans.get(key) or self._plans.keep(key, self._plan_forward(backend, tensors, scalars))
+        plan = self._plans.get(key) or self._plans.keep(key, self._plan_forward(backend, tensors, scalars))
+        return partial(self._debugged, "forward", list(self.tensors), plan) if debugging.on else plan
+
+    def _debugged(self, direction: str, names: list[str], plan: Plan, reads: Tensors, scalars: Scalars) -> list[Any]:
+        named = dict(zip(names, reads, strict=False))
+        return leaving_alone(f"{self.name}: {direction}", named, partial(plan, reads, scalars))
 
     def forward(self, backend: str, tensors: Tensors, scalars: Scalars) -> Sequence[Tensor]:
         """The outputs, then the statistics."""
@@ -153,6 +166,9 @@ class Op(ABC):
         reads = (*grads, *saved)
         key = backend, layout_key(reads), self._discrete(scalars), tuple(wanted)
         plan = self._plans.get(key) or self._plans.keep(key, self._plan_backward(backend, reads, wanted, scalars))
+        if debugging.on:
+            names = [*(f"the incoming gradient of {name}" for name in self.outputs), *self.saved_names]
+            return self._debugged("backward", names, plan, reads, scalars)
         return plan(reads, scalars)
 
     def _discrete(self, scalars: Scalars) -> tuple[Any, ...]:
@@ -164,6 +180,10 @@ class Op(ABC):
 
     def _not_tensors(self, tensors: Tensors) -> list[tuple[str, object]]:
         return [(name, t) for name, t in zip(self.tensors, tensors, strict=True) if not isinstance(t, Tensor)]
+
+    def _for_fx(self, args: Sequence[Any]) -> Sequence[Any]:
+        """The arguments of the operator, where some are torch.fx's proxies."""
+        return [as_number(arg) for arg in args]
 
     def _call_with_numbers(self, tensors: Tensors, scalars: Scalars) -> Any:
         """Called when something else stands in a tensor's place."""
@@ -179,6 +199,20 @@ class Op(ABC):
             if value is not None and value is not False:
                 raise InputError(f"{self.name}: {name}={value!r} is not supported")
 
+    def evaluate(self, function: Callable[..., Any], names: Sequence[str], *arguments: Any) -> Any:
+        """A function of cpu_kernel.py, which may not write to the arguments that have `names`."""
+        if is_dynamo_compiling():  # compiled autograd, asking for constant partials
+            return function(*arguments)
+        if torch.is_inference_mode_enabled() and nobody_watches(()):  # outside it, torch refuses such writes
+            with torch.inference_mode(False), torch.no_grad():
+                return self.evaluate(function, names, *arguments)
+        before = [version_of(argument) for argument in arguments]
+        returned = function(*arguments)
+        for name, argument, version in zip(names, arguments, before, strict=False):
+            if version_of(argument) != version:
+                raise FolderError(f"{self.source.cpu.__file__}: it changed {name} in place, which it may only read")
+        return returned
+
     def visible(self, results: Sequence[Tensor]) -> Any:
         """What a caller gets of forward's results."""
         return results[0] if len(self.outputs) == 1 else tuple(results[: len(self.outputs)])
@@ -192,6 +226,12 @@ class Op(ABC):
             return tuple(tensors)
         dtype = torch.float32 if self.autocast == "float32" else torch.get_autocast_dtype(kind)
         return tuple(t.to(dtype) if t is not None and t.dtype in abi.FLOATS[:3] else t for t in tensors)
+
+    def check_dense(self, name: str, tensor: Tensor) -> None:
+        if tensor.is_nested:
+            raise InputTypeError(f"{self.name}: {name} is a nested tensor; pad it, or pass its values()")
+        if tensor.layout != torch.strided:
+            raise InputTypeError(f"{self.name}: {name} has the layout {tensor.layout}; use a dense tensor")
 
     def check_float(self, name: str, tensor: Tensor) -> None:
         if tensor.dtype not in abi.FLOATS:

@@ -3,6 +3,8 @@
 import hashlib
 import importlib.util
 import inspect
+import itertools
+import os
 import re
 import sys
 import traceback
@@ -14,11 +16,13 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from opkit.core.digest import folder_digest
 from opkit.errors import FolderError, OpkitError, describe_error
 
 FILES = ("mod.py", "cpu_kernel.py", "cuda_kernel.py", "op.cu")
 PLACEHOLDER = "my_op"
-_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h")
+_PICKLED = "opkit.folders.at_"
+_serials = itertools.count()
 
 
 class Source:
@@ -27,10 +31,10 @@ class Source:
     def __init__(self, folder: Path) -> None:
         check_folder(folder)
         self.folder = folder
-        self.digest = _digest(folder)
         self._kernel_text = (folder / "op.cu").read_bytes()
         self.cpu = run_file(folder, "cpu_kernel")
         self.cuda = run_file(folder, "cuda_kernel")
+        self.digest = folder_digest(folder, package_name(folder))
         self.ptx = self.symbol("PTX")
         self.name = folder.name if is_op_name(folder.name) else self.ptx
 
@@ -103,14 +107,6 @@ def _first_line(path: Path, pattern: str) -> int | None:
     return next((number for number, line in enumerate(lines, 1) if re.search(pattern, line)), None)
 
 
-def _digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.suffix in _SOURCE_SUFFIXES and path.is_file():
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
-    return digest.hexdigest()[:12]
-
-
 def path_tag(folder: Path) -> str:
     return hashlib.sha256(bytes(folder)).hexdigest()[:8]
 
@@ -136,7 +132,7 @@ def package_name(folder: Path) -> str:
     if name not in sys.modules:
         spec = ModuleSpec(name, None, is_package=True)
         spec.submodule_search_locations = [str(folder)]
-        sys.modules[name] = importlib.util.module_from_spec(spec)
+        sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
     return name
 
 
@@ -154,13 +150,42 @@ def import_enclosing_packages(folder: Path) -> None:
             importlib.import_module(parent)
 
 
-def forget_modules(folder: Path) -> None:
+def _forget_modules(folder: Path) -> None:
     """Have the next import of any module in the folder read its source again."""
     package = package_name(folder)
-    for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
+    for name in [name for name in list(sys.modules) if name.startswith(f"{package}.")]:
         vars(sys.modules.get(package, ModuleType(""))).pop(name.removeprefix(f"{package}."), None)
         del sys.modules[name]
     sys.path_importer_cache[str(folder)] = FileFinder(str(folder), (_SourceOnlyLoader, [".py"]))
+
+
+def run_afresh(folder: Path) -> ModuleType:
+    """Run the folder's mod.py, and all that it imports from the folder, whatever has run before."""
+    package = package_name(folder)
+    if earlier := sys.modules.get(f"{package}.mod"):
+        _name_after_path(earlier, folder)
+    _forget_modules(folder)
+    module = run_file(folder, "mod")
+    if "." not in package:
+        _name_after_path(module, folder)
+    return module
+
+
+def _name_after_path(module: ModuleType, folder: Path) -> None:
+    """For a mod.py that no import would find. pickle and torch.compile both look a function's module up by name."""
+    if folder_named(module.__name__):
+        return
+    names = (f"{_PICKLED}{bytes(folder).hex()}_{serial}" for serial in _serials)
+    name = next(name for name in names if name not in sys.modules)
+    for value in vars(module).values():
+        if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == module.__name__:
+            value.__module__ = name
+    module.__name__, sys.modules[name] = name, module
+
+
+def folder_named(module: str) -> Path | None:
+    found = re.fullmatch(rf"{_PICKLED}((?:[0-9a-f]{{2}})+)_\d+", module)
+    return Path(os.fsdecode(bytes.fromhex(found[1]))) if found else None
 
 
 def run_file(folder: Path, stem: str) -> ModuleType:

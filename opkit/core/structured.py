@@ -32,12 +32,13 @@ class Structured(Op):
             raise self.declaration_error(f"saves names {sorted(unknown)}, which is neither an input nor an output")
         if unknown := {*self.same_gradient, *self.same_gradient.values()} - set(self.tensors):
             raise self.declaration_error(f"same_gradient names {sorted(unknown)}, which is no input")
+        self.saved_names = *self.saves, *self.statistics
         for constant in self.symbols:
             self.source.symbol(constant)
 
     def saved(self, tensors: Tensors, results: Sequence[Tensor], wanted: Wanted) -> Tensors:
         named = dict(zip((*self.tensors, *self.outputs, *self.statistics), (*tensors, *results), strict=True))
-        return [named[name] for name in (*self.saves, *self.statistics)]
+        return [named[name] for name in self.saved_names]
 
     def gradients(
         self, compute: Callable[[Wanted], Gradients], grads: Tensors, wanted: Wanted, scalars: Scalars

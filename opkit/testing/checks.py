@@ -231,6 +231,7 @@ _ALL = _CPU + _KERNELS
 _PLAIN = ("contiguous",)
 _SMOOTH = Wish((torch.float64,), edges=False, layouts=_PLAIN)
 _ORDINARY = Wish(edges=False, layouts=_PLAIN)
+_ORDINARY_FP32 = replace(_ORDINARY, dtypes=(torch.float32,))
 _TWO_WIDTHS = Wish((torch.float32, torch.bfloat16), edges=False)
 
 CHECKS: tuple[Check, ...] = (
@@ -255,6 +256,9 @@ CHECKS: tuple[Check, ...] = (
     _OnCases("compiled", "torch.compile against eager", _CPU + _GPU, formula_checks.compiled, _ORDINARY, 0, False),
     _OnCases(
         "memory", "inputs untouched, outputs all written, nothing beside", _ALL, memory_checks.memory, _TWO_WIDTHS, 10
+    ),
+    _OnCases(
+        "saved", "backward from saved tensors in other layouts", _ALL, memory_checks.saved, _ORDINARY_FP32, 0, False
     ),
     _OnCases("races", "the same bits in another thread order", _KERNELS, memory_checks.races, _TWO_WIDTHS, 10),
     _OnCases("sanitizer", "no overrun or misaligned access", ("sanitized",), memory_checks.sanitizer, _TWO_WIDTHS, 10),

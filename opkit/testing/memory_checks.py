@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from opkit.backends.emulator import emulator
 from opkit.backends.torch_private import EagerMode
 from opkit.testing.accuracy import Mismatch, hold_equal
+from opkit.testing.cases import laid_out
 from opkit.testing.trial import Trial, deterministic
 
 _BAND = 512  # bytes on each side, which keeps torch's alignment
@@ -108,6 +110,17 @@ def memory(trial: Trial) -> None:
                 raise Mismatch(
                     f"{name}{left.nonzero()[0].tolist()} was not written ({int(left.sum())} of {left.numel()} values)"
                 )
+
+
+def saved(trial: Trial) -> None:
+    """A hook that offloads or compresses saved tensors may hand back the same values in any layout."""
+    for layout in ("misaligned", "transposed"):
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, partial(_moved, layout)):
+            trial.check_backward()
+
+
+def _moved(layout: str, tensor: Tensor) -> Tensor:
+    return laid_out(tensor.cpu(), layout, tensor.device)
 
 
 def _reversed_threads(trial: Trial) -> AbstractContextManager[None]:

@@ -1,13 +1,18 @@
 """What only a GPU can show: streams, graphs, threads, faults and huge tensors."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import opkit
+from opkit.backends import cublas
 from opkit.backends.device import launch_counts
+from opkit.core import products
+from opkit.core.abi import FLOATS
 from opkit.errors import BuildError, InputError
+from opkit.testing.cases import laid_out
 
 pytestmark = pytest.mark.gpu
 
@@ -121,3 +126,53 @@ def test_past_2_31_elements(claim_gpu_memory):
     assert torch.autograd.grad(opkit.add_bias(x, x, bias.requires_grad_()), bias, x)[0].eq(1).all()
     del x
     torch.cuda.empty_cache()
+
+
+def test_a_launcher_keeps_its_module(run_python):
+    code = """
+        import atexit
+        atexit.register(lambda: print(opkit.square(x).sum().item()))  # it runs after CuPy's own hook
+        import gc, cupy, torch, opkit
+        x = torch.ones(3, device="cuda")
+        opkit.square(x)
+        cupy.clear_memo()
+        gc.collect()
+        print(opkit.square(x).sum().item())
+    """
+    assert run_python(code).split() == ["3.0", "3.0"]
+
+
+def test_a_process_may_end_right_after_a_backward(run_python):
+    code = """
+        import sys, torch, opkit
+        x = torch.ones(3, device="cuda", requires_grad=True)
+        sys.setswitchinterval(100)  # so autograd's thread gets the GIL only if this one gives it up
+        for _ in range(20):
+            opkit.gelu(x).sum().backward()
+        print("done")
+    """
+    assert run_python(code).strip() == "done"
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize("sizes", [(5, 7, 9), (1, 7, 1), (5, 1, 9), (5, 0, 9)])
+def test_products_straight_from_cublas(batch, sizes):
+    rows, inner, columns = sizes
+    for dtype, *layouts in itertools.product(FLOATS[:3], *[("contiguous", "transposed", "gapped", "padded")] * 2):
+        shapes = (*batch, rows, inner), (*batch, inner, columns)
+        left, right = (laid_out(torch.randn(s).to(dtype), how, "cuda") for s, how in zip(shapes, layouts, strict=True))
+        out, expected = torch.full((*batch, rows, columns), torch.nan, device="cuda"), left.double() @ right.double()
+        torch.testing.assert_close(cublas.multiply(left, right, out), expected.float())
+        torch.testing.assert_close(cublas.multiply(left, right, out, add=True), 2 * expected.float())
+
+
+@pytest.mark.parametrize("lacking", ["out_dtype", "bf16 tensor cores"])
+def test_an_unrounded_product_on_an_older_torch_or_gpu(lacking, monkeypatch):
+    if lacking == "out_dtype":
+        monkeypatch.setattr(products, "MM_TAKES_OUT_DTYPE", False)
+    else:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    mm = torch.mm
+    monkeypatch.setattr(torch, "mm", lambda left, right: mm(left, right))
+    left, right = torch.randn(2, 64, 64, device="cuda").bfloat16()
+    torch.testing.assert_close(products.unrounded_mm(left.mT, right), (left.mT.double() @ right.double()).float())

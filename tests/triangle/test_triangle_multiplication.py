@@ -101,6 +101,15 @@ def test_precision_on_the_gpu(allowed, monkeypatch):
     assert torch.backends.cuda.matmul.allow_tf32 == allowed
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="it has one setting for all backends")
+def test_a_precision_leaves_torchs_settings_alone(kernel_device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "none")  # it follows the general one
+    with monkeypatch.context() as meanwhile:
+        meanwhile.setattr(torch.backends, "fp32_precision", "tf32")
+        assert error(*draw(kernel_device, 5, 8, 6), precision="ieee") < 1e-5
+    assert torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+
 def test_nan_stays_in_its_example(kernel_device):
     x, mask, parameters = draw(kernel_device, 3, 64, 64, torch.bfloat16, leading=(2,))
     x[0, 0, 1, 0] = torch.nan

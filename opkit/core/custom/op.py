@@ -13,6 +13,7 @@ from opkit.backends.selection import kernel_device
 from opkit.backends.torch_private import without_autocast
 from opkit.build.unit import Unit
 from opkit.core import abi, layout, reference, rounding
+from opkit.core.binding import registering
 from opkit.core.custom import batching, plans, sharding
 from opkit.core.custom.call import RESERVED_NAMES
 from opkit.core.custom.gpu import Gpu
@@ -46,6 +47,7 @@ class Custom(Structured):
         drawn: for an axis, the sizes that tests try, the usual one first.
         fix_up: gets drawn arguments by name, and assigns tensors that satisfy a joint condition.
         canonical: sorts outputs whose order is free, so that tests can compare them.
+        flops: from the sizes by name, the operations of forward and of backward, for torch's FlopCounterMode.
         autocast, baseline, workloads: as for `Elementwise`.
     """
 
@@ -70,6 +72,7 @@ class Custom(Structured):
         drawn: Mapping[str, Sequence[int]] | None = None,
         fix_up: Callable[[Any], None] | None = None,
         canonical: Callable[..., Any] | None = None,
+        flops: Callable[[Any], tuple[int, int]] | None = None,
         autocast: Literal["float32", "lower"] | None = None,
         baseline: Callable[..., Any] | None = None,
         workloads: Sequence[Workload] = (),
@@ -80,12 +83,14 @@ class Custom(Structured):
         self._check, self._delegate, self.same_gradient = check, backward, same_gradient or {}
         self.passes_gradient, self.independent = passes_gradient or {}, tuple(independent)
         self.dtypes, self.drawn, self.fix_up, self.canonical = tuple(dtypes), drawn or {}, fix_up, canonical
+        self.flops = flops
         self._gpus: dict[object, Gpu] = {}
         super().__init__(file, tensors, scalars, autocast, baseline or self._plain_outputs, workloads)
         if check or self.signature.derived or any(callable(s.dtype) for s in self._results.values()):
             # These functions may read any scalar.
             self._discrete_indices = list(range(len(self.scalars)))
-        self._statistics_binding = BindingWithStatistics(self) if self.statistics else None
+        with registering:
+            self._statistics_binding = BindingWithStatistics(self) if self.statistics else None
 
     def with_statistics(self, *args: Any) -> tuple[Tensor, ...]:
         """Call the op, and get its outputs and then its statistics, which carry no gradient."""
@@ -184,7 +189,7 @@ class Custom(Structured):
     def formula_results(self, function: Callable[..., Any], tensors: Tensors, scalars: Scalars) -> list[Tensor]:
         resolved = self.resolve(tensors, scalars, any_floats=True)
         with rounding.evaluating(resolved.dtype):
-            returned = function(*_widened(tensors, resolved.dtype), *scalars)
+            returned = self.evaluate(function, list(self.tensors), *_widened(tensors, resolved.dtype), *scalars)
         results = []
         for name, value in zip(self._results, self.listed("forward", returned, list(self._results)), strict=True):
             shape, dtype = self.signature.result(name, resolved)
@@ -225,6 +230,11 @@ class Custom(Structured):
         given = {name: (t.shape if name in self.saves else t.shape[:-1], t.dtype) for name, t in present.items()}
         return self._resolved(given, scalars, next(iter(present.values())).device)
 
+    def count_flops(self, backward: bool, tensors: Tensors, scalars: Scalars) -> int:
+        """`tensors` are the inputs, or for backward what was saved."""
+        resolved = self._resolve_saved(tensors, scalars) if backward else self.resolve(tensors, scalars)
+        return self.flops(resolved.sizes)[backward] if self.flops else 0
+
     def incoming(self, grads: Tensors, resolved: Resolved) -> list[Any]:
         """The incoming gradients, with zeros that take no memory for a floating output that was not used."""
         filled = list(grads)
@@ -256,7 +266,8 @@ class Custom(Structured):
         resolved = self._resolve_saved(saved, scalars)
         with rounding.evaluating(resolved.dtype):
             arguments = _widened(self._backward_arguments(grads, saved, resolved), resolved.dtype)
-            return self._summed(self._backward(*arguments, *scalars), wanted, resolved.device)
+            names = [*(f"grad_{name}" for name in self.differentiable), *self._backward_reads]
+            return self._summed(self.evaluate(self._backward, names, *arguments, *scalars), wanted, resolved.device)
 
     def differentiable_gradients(
         self, backend: str, grads: Tensors, saved: Tensors, wanted: Wanted, scalars: Scalars
@@ -297,8 +308,22 @@ class Custom(Structured):
         if self._delegate:
             return plans.delegated_plan(self, backend, wanted, targets)
         if gpu := self._gpu(backend, resolved, scalars):
-            return plans.backward_plan(self, gpu, resolved, reads, targets)
+            return plans.backward_plan(self, gpu, resolved, reads, targets, self._misplaced(saved))
         return reference.backward_plan(self, reads, wanted, scalars)
+
+    def _misplaced(self, saved: Tensors) -> dict[int, Target]:
+        """The saved results that no longer lie as forward made them. A hook on saved tensors may return any layout."""
+        named = dict(zip(self.saved_names, saved, strict=False))
+        misplaced = {}
+        for index, (name, tensor) in enumerate(named.items(), len(self.outputs)):
+            if name in self._results:
+                like = self._results[name].like
+                # Where its model was not saved, nothing says in which order the axes lay.
+                strides = layout.strides_like(tensor.shape, named.get(like, tensor) if like else None)
+                axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+                if tensor.data_ptr() % abi.ALIGNMENT or any(size > 1 and has != wanted for size, has, wanted in axes):
+                    misplaced[index] = Target(tensor.shape, strides, tensor.dtype, tensor.device)
+        return misplaced
 
     def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
         specs = *self.tensors.values(), *self._results.values()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,8 +25,10 @@ def forward_plan(op: Custom, gpu: Gpu, sizes: Sizes, tensors: Tensors, targets: 
     return _kernel_plan(op, gpu, "forward", sizes, dict(zip(op.tensors, tensors, strict=True)), targets, list(targets))
 
 
-def backward_plan(op: Custom, gpu: Gpu, resolved: Resolved, reads: Tensors, targets: Targets) -> Plan:
-    """`targets` has the wanted gradients, each as grad_<input>."""
+def backward_plan(
+    op: Custom, gpu: Gpu, resolved: Resolved, reads: Tensors, targets: Targets, copies: dict[int, Target]
+) -> Plan:
+    """`targets` has the wanted gradients, each as grad_<input>, and `copies` the reads to lay out anew."""
     names, sizes = [f"grad_{name}" for name in op.tensors], resolved.sizes
     no_outputs = all(0 in sizes.shape_of(op.specs[name]) for name in op.differentiable)
     if no_outputs or all(0 in target.shape for target in targets.values()):
@@ -34,9 +37,15 @@ def backward_plan(op: Custom, gpu: Gpu, resolved: Resolved, reads: Tensors, targ
     count = len(op.outputs)
     read_names = [*(f"grad_{name}" for name in op.outputs), *op.saves, *op.statistics]
     run = _kernel_plan(op, gpu, "backward", sizes, dict(zip(read_names, reads, strict=False)), targets, names)
+    if copies:
+        run = partial(_on_copies, run, copies)
     if all(grad is not None or name not in op.differentiable for name, grad in zip(op.outputs, reads, strict=False)):
         return run
     return lambda reads, scalars: run((*op.incoming(reads[:count], resolved), *reads[count:]), scalars)
+
+
+def _on_copies(run: Plan, copies: dict[int, Target], reads: Tensors, scalars: Scalars) -> list[Any]:
+    return run([copies[i].empty().copy_(read) if i in copies else read for i, read in enumerate(reads)], scalars)
 
 
 def _kernel_plan(

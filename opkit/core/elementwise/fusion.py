@@ -37,7 +37,7 @@ class FusingBinding(Binding):
             )
             torch_private.add_inductor_decompositions(
                 {
-                    self.public: lambda *args: self._fused_forward(*args)[0],
+                    **({} if self.superseded else {self.public: lambda *args: self._fused_forward(*args)[0]}),
                     self.pinned: lambda *args: self._fused_forward(*args)[0],
                     self._forward: self._fused_forward,
                     self._backward: self._fused_backward,

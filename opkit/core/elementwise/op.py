@@ -93,6 +93,7 @@ class Elementwise(Op):
                 raise self.declaration_error(f"describe the tensor {name} with reals()")
         self.source.symbol("FORWARD"), self.source.symbol("BACKWARD")
         saved = {"inputs": list(self.tensors), "output": ["output"], "nothing": []}[self.saves]
+        self.saved_names = saved
         self._formula = self.source.cpu_function("forward", [*self.tensors, *self.scalars])
         self._derivative = self.source.cpu_function("derivative", [*saved, *self.scalars])
 
@@ -119,6 +120,10 @@ class Elementwise(Op):
             lifted = [t.to(self.common_device_of(given)).unsqueeze(0) if isinstance(t, Tensor) else t for t in tensors]
             return self(*lifted, *scalars).squeeze(0)
         return self(*[t if isinstance(t, Tensor) else _as_tensor(t) for t in tensors], *scalars)
+
+    def _for_fx(self, args: Sequence[Any]) -> Sequence[Any]:
+        args = super()._for_fx(args)
+        return [*(_as_tensor(t) if isinstance(t, _NUMBERS) else t for t in args[: self._count]), *args[self._count :]]
 
     @staticmethod
     def common_device_of(tensors: Sequence[Tensor]) -> torch.device:
@@ -147,7 +152,8 @@ class Elementwise(Op):
     def _evaluate(self, function: Callable[..., Tensor], tensors: Tensors, scalars: Scalars) -> Tensor:
         shape, dtype, device = self._result_type(tensors)
         with without_autocast():
-            value = function(*[t.to(device, abi.compute_dtype(dtype)) for t in tensors], *scalars)
+            widened = [t.to(device, abi.compute_dtype(dtype)) for t in tensors]
+            value = self.evaluate(function, list(self.tensors), *widened, *scalars)
         if not isinstance(value, Tensor):
             raise FolderError(f"{self.source.cpu.__file__}: forward must return a tensor, not {type(value).__name__}")
         return value.to(dtype) if layout.same_shape(value.shape, shape) else value.to(dtype).expand(shape).clone()
@@ -170,7 +176,7 @@ class Elementwise(Op):
 
     def partials(self, saved: Tensors, scalars: Scalars) -> Sequence[Tensor | float]:
         """cpu_kernel.py's derivative, as one partial for each tensor input."""
-        slopes = self._derivative(*saved, *scalars)
+        slopes = self.evaluate(self._derivative, self.saved_names, *saved, *scalars)
         slopes = slopes if isinstance(slopes, tuple | list) else (slopes,)
         if len(slopes) != self._count:
             raise FolderError(

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from opkit.core import layout
 from opkit.core.domains import as_number
@@ -28,11 +30,12 @@ def checked_dim(op: str, dim: int, shape: Sequence[int], rank: int) -> int:
 def _first(op: Rowwise, args: Sequence[Any]) -> Tensor:
     if not isinstance(args[0], Tensor):
         raise op.not_a_tensor(next(iter(op.tensors)), args[0])
+    op.check_dense(next(iter(op.tensors)), args[0])
     return args[0]
 
 
 def _each_output(op: Rowwise, results: Any, row: Any, per_row: Any) -> Any:
-    listed = results if isinstance(results, tuple) else (results,)
+    listed = [results[index] for index in range(len(op.outputs))] if len(op.outputs) > 1 else [results]
     roles = op.output_roles.values()
     return op.visible([(row if role.extent == "row" else per_row)(t) for role, t in zip(roles, listed, strict=True)])
 
@@ -48,6 +51,8 @@ def _check_shapes(op: Rowwise, args: Sequence[Any], columns: Sequence[int], why:
 
 
 def along(op: Rowwise, dim: int | Sequence[int] | None, args: Sequence[Any], keepdim: bool) -> Any:
+    if isinstance(args[0], Proxy):
+        return _along_symbolically(op, dim, args, keepdim)
     shape = _first(op, args).shape
     if type(dim) is int and shape and not keepdim:
         return op(*args, dim)
@@ -78,6 +83,20 @@ def along(op: Rowwise, dim: int | Sequence[int] | None, args: Sequence[Any], kee
     )
 
 
+def _along_symbolically(op: Rowwise, dim: Any, args: Sequence[Any], keepdim: bool) -> Any:
+    if dim is None or isinstance(dim, Sequence):
+        raise InputError(f"{op.name}: torch.fx.symbolic_trace knows no shapes, so dim must be one axis, not {dim}")
+    return _each_output(op, op(*args, dim), lambda t: t, lambda t: t.unsqueeze(dim) if keepdim else t)
+
+
+def _over_symbolically(op: Rowwise, count: int, args: Sequence[Any]) -> Any:
+    if count == 1:
+        return op(*args, -1)
+    starts = [{"row": -count, "column": 0}.get(role.extent) for role in op.tensors.values()]
+    joined = [t if t is None or start is None else t.flatten(start) for t, start in zip(args, starts, strict=False)]
+    return _each_output(op, op(*joined, *args[len(joined) :], -1), lambda t: t.view_as(args[0]), lambda t: t)
+
+
 def _outermost_first(tensor: Tensor, dims: list[int]) -> list[int]:
     """Sorted by counting, since strides may be symbolic."""
     if tensor.is_contiguous():
@@ -99,8 +118,10 @@ def _joined(op: Rowwise, args: Sequence[Any], dims: list[int], together: list[in
 
 
 def over(op: Rowwise, normalized_shape: int | Sequence[int], args: Sequence[Any]) -> Any:
-    shape = _first(op, args).shape
     sizes = tuple(map(as_number, normalized_shape if isinstance(normalized_shape, Sequence) else (normalized_shape,)))
+    if isinstance(args[0], Proxy) or torch.jit.is_tracing():  # under which sizes are tensors
+        return _over_symbolically(op, len(sizes), args)
+    shape = _first(op, args).shape
     ends = zip(reversed(shape), reversed(sizes), strict=False)
     if not 0 < len(sizes) <= len(shape) or any([layout.surely(size != given) for size, given in ends]):
         raise InputError(f"{op.name}: normalized_shape={sizes} is not the end of the input's shape {tuple(shape)}")

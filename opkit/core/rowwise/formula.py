@@ -32,7 +32,7 @@ class Formula:
         op, names = self._op, (*self._op.outputs, *self._op.statistics)
         inputs = [self._argument(role, t, role.default) for role, t in zip(op.tensors.values(), tensors, strict=True)]
         with evaluating(self._like.dtype):
-            values = op.listed("forward", function(*inputs, *self._scalars), names)
+            values = op.listed("forward", op.evaluate(function, list(op.tensors), *inputs, *self._scalars), names)
         return [
             self._result(name, op.roles[name], value).to(dtype).contiguous()
             for name, value, (_, dtype) in zip(names, values, targets, strict=True)
@@ -46,7 +46,8 @@ class Formula:
         kept = [self._argument(role, t, role.default) for role, t in zip(roles, saved, strict=False)]
         width = [self._width] if op.backward_takes_width else []
         with evaluating(self._like.dtype):
-            found = op.source.cpu.backward(*incoming, *kept, *self._scalars, *width)
+            names = [*(f"grad_{name}" for name, role in op.output_roles.items() if not role.integer), *op.saves]
+            found = op.evaluate(op.source.cpu.backward, names, *incoming, *kept, *self._scalars, *width)
         values = op.listed("backward", found, list(op.tensors))
         return [
             self._result(f"the gradient of {name}", role, value).to(spec[1]) if spec else None

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from opkit.backends.selection import kernel_device
 from opkit.build.unit import Unit
@@ -124,17 +125,27 @@ class Rowwise(Structured):
             raise self.declaration_error("saves must name a row() that is not optional, to tell backward the shape")
 
     def along(
-        self, dim: int | Sequence[int] | None, *args: Any, keepdim: bool = False, dtype: torch.dtype | None = None
+        self,
+        dim: int | Sequence[int] | None,
+        *args: Any,
+        keepdim: bool = False,
+        dtype: torch.dtype | None = None,
+        needs_dim: bool = False,
     ) -> Any:
-        """Call the op on the rows along `dim`. Several axes count as one, and None or () means all.
+        """Call the op on the rows along `dim`. Several axes count as one, and None or () means all, unless the
+        op `needs_dim`.
 
         As in torch, `dtype` casts the first tensor, and then overrides autocast.
         """
-        if dtype is None or not isinstance(args[0], Tensor):
+        if needs_dim and (dim is None or (isinstance(dim, Sequence) and not dim)):
+            raise InputTypeError(f"{self.name}: dim must name an axis, not {dim}")
+        if not (dtype is None or isinstance(dtype, torch.dtype)):
+            raise InputTypeError(f"{self.name}: dtype must be one of torch's, not {dtype!r}")
+        if dtype is None or not isinstance(args[0], Tensor | Proxy):
             return axes.along(self, dim, args, keepdim)
         results = axes.along(self, dim, (args[0].to(dtype), *args[1:]), keepdim)
-        listed = results if isinstance(results, tuple) else (results,)
-        return self.visible([t.to(dtype) if t.is_floating_point() else t for t in listed])
+        listed, roles = results if isinstance(results, tuple) else (results,), self.output_roles.values()
+        return self.visible([t.to(dtype) if not role.integer else t for t, role in zip(listed, roles, strict=True)])
 
     def over(self, normalized_shape: int | Sequence[int], *args: Any) -> Any:
         """Call the op on rows made of the last axes, whose shape is `normalized_shape`, as are the column inputs'."""

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from opkit.core import Custom, integers, reals, shaped
-from opkit.ops.attention_core.workloads import WORKLOADS, baseline
+from opkit.ops.attention_core.workloads import WORKLOADS, baseline, flops
 
 # Tests keep to logits that fp32 and fp64 agree on. Those beside -1e9 have tests of their own.
 _VALUES = reals(-6.0, 6.0, finite=True)
@@ -23,6 +23,7 @@ _op = Custom(
     independent=["H", "Q"],
     saves=["q", "k", "v", "bias_1", "bias_2", "out"],
     drawn={"H": (2, 1, 3), "Q": (17, 1, 0, 33, 130), "K": (33, 1, 0, 16, 70), "D": (8, 5), "E": (8, 3)},
+    flops=lambda s: flops(s, s.batch * s.H),
     autocast="lower",
     baseline=baseline,
     workloads=WORKLOADS,

@@ -20,7 +20,7 @@ def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Te
     >>> log_softmax(torch.tensor([0.0, 0.0]), 0)
     tensor([-0.6931, -0.6931])
     """
-    y: Tensor = _op.along(dim, input, dtype=dtype)
+    y: Tensor = _op.along(dim, input, dtype=dtype, needs_dim=True)
     return y
 
 

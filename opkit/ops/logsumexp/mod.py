@@ -24,7 +24,7 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
     >>> logsumexp(torch.tensor([1000.0, 1000.0]), 0)
     tensor(1000.6932)
     """
-    y: Tensor = _op.along(dim, input, keepdim=keepdim)
+    y: Tensor = _op.along(dim, input, keepdim=keepdim, needs_dim=True)
     return y
 
 

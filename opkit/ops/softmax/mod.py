@@ -27,7 +27,7 @@ def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor
     >>> softmax(torch.tensor([1000.0, 1001.0]), 0)
     tensor([0.2689, 0.7311])
     """
-    y: Tensor = _op.along(dim, input, dtype=dtype)
+    y: Tensor = _op.along(dim, input, dtype=dtype, needs_dim=True)
     return y
 
 

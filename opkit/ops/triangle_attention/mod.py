@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from opkit.core import Custom, reals, shaped
+from opkit.ops.attention_core.workloads import flops
 from opkit.ops.triangle_attention.workloads import WORKLOADS, baseline
 
 # Tests keep to logits that fp32 and fp64 agree on. Those beside -1e9 have tests of their own.
@@ -22,6 +23,7 @@ _op = Custom(
     independent=["N", "H", "Q"],
     saves=["q", "k", "v", "bias", "mask", "out"],
     drawn={"N": (5, 1, 0), "H": (2, 1), "Q": (17, 1, 0, 130), "K": (33, 1, 0, 70), "D": (8, 5), "E": (8, 3)},
+    flops=lambda s: flops(s, s.batch * s.N * s.H),
     autocast="lower",
     baseline=baseline,
     workloads=WORKLOADS,

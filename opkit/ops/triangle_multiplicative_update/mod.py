@@ -1,4 +1,4 @@
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,6 +17,11 @@ _MOST_TOKENS = 46_336  # cuBLAS counts a plane's values in an int32
 
 def _parameter(layout: str) -> Shaped:
     return shaped(layout, dtype="any", optional=len(layout.split()) == 1, values=reals(-2.0, 2.0, finite=True))
+
+
+def _flops(s: Any) -> tuple[int, int]:
+    forward = 2 * s.batch * s.N**2 * (5 * s.D * s.C + s.C**2 + s.N * s.D)
+    return forward, 2 * forward
 
 
 _op = Custom(
@@ -52,6 +57,7 @@ _op = Custom(
         "P": lambda s: padded(s.N),
     },
     drawn={"N": (3, 0, 1, 8), "C": (8, 1, 37), "D": (6, 1, 19)},
+    flops=_flops,
     autocast="lower",
     workloads=WORKLOADS,
 )
