@@ -1,0 +1,1 @@
+collect_ignore_glob = ["*"]  # test_surface.py runs them

@@ -1,0 +1,25 @@
+from functools import partial
+
+from opkit.core.custom import Call, Gpu
+from opkit.ops.attention_core import shapes, tiling
+
+PTX = "copied_attention"
+FORWARD = "copied_attention_forward"
+BACKWARD = "copied_attention_query_gradient"  # the first of three
+
+KERNELS = tiling.kernels(PTX)
+variants = partial(shapes.variants, PTX, key_biases=False)
+
+
+def _call(gpu: Gpu, t: Call) -> tiling.Attention:
+    return tiling.Attention(
+        PTX, gpu, t, (*t.sizes.leading, t.sizes.N, t.sizes.H), ["bias"], ["bias"], t.mask, in_rows=True
+    )
+
+
+def forward(gpu: Gpu, t: Call) -> None:
+    _call(gpu, t).forward()
+
+
+def backward(gpu: Gpu, t: Call) -> None:
+    _call(gpu, t).backward()

@@ -1,0 +1,51 @@
+"""The rows of `opkit bench copied_attention`: a pair bias that takes a gradient, and a random mask."""
+
+import torch
+from torch import Tensor
+
+from opkit.core.workload import Sample, Workload
+
+HEADS, WIDTH = 4, 32
+KEPT_KEYS = 0.9
+
+# trifast never uses TF32, and cuEquivariance has no backward in full fp32.
+PEERS = {
+    "bf16": ("eager", "sdpa", "trifast", "cuequivariance"),
+    "TF32": ("eager", "sdpa", "cuequivariance"),
+    "fp32": ("eager", "sdpa", "trifast"),
+}
+
+
+def baseline(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None = None, scale: float | None = None
+) -> Tensor:
+    logits = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.mT + bias
+    if mask is not None:
+        logits = torch.where(mask, logits, -1e9)
+    return logits.softmax(-1).to(v.dtype) @ v
+
+
+def workload(tokens: int, precision: str, target: tuple[float, float]) -> Workload:
+    def mask(device: torch.device) -> Tensor:
+        return torch.rand(1, tokens, 1, 1, tokens, device=device) < KEPT_KEYS
+
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    qkv = Sample((1, tokens, HEADS, tokens, WIDTH), dtype)
+    return Workload(
+        f"N={tokens} H={HEADS} D={WIDTH} {precision}",
+        (qkv, qkv, qkv, Sample((1, 1, HEADS, tokens, tokens), dtype), mask),
+        baseline=baseline,
+        target=target,
+        peers=PEERS[precision],
+        allow_tf32=precision == "TF32",
+        floor=False,
+    )
+
+
+WORKLOADS = [
+    workload(384, "bf16", (1.3, 1.5)),
+    workload(768, "bf16", (1.3, 1.5)),
+    workload(500, "bf16", (1.0, 1.0)),
+    workload(384, "TF32", (1.2, 1.2)),
+    workload(384, "fp32", (1.5, 1.5)),
+]

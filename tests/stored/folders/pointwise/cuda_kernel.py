@@ -1,0 +1,3 @@
+PTX = "pointwise"
+FORWARD = "pointwise_forward"
+BACKWARD = "pointwise_backward"
