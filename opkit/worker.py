@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -26,7 +26,11 @@ class WorkerLostError(Exception):
 
 
 class Worker:
-    """Starts at once, so that its imports overlap with other work, and again at the first call after a loss."""
+    """Starts at once, so that its imports overlap with other work, and again at the first call after a loss.
+
+    It leads a session of its own. That keeps Ctrl-C for the parent, and marks all that the worker starts: a process
+    group would not, as ninja gives each compiler its own.
+    """
 
     def __init__(
         self, preload: Sequence[str] = (), environment: Mapping[str, str] | None = None, output: IO[bytes] | None = None
@@ -38,8 +42,9 @@ class Worker:
 
     def _start(self) -> None:
         self._connection, theirs = Pipe()
+        imports = {"PYTHONPATH": os.pathsep.join(sys.path)}
         # Inductor's own pool of compilers would start a process per core in each worker.
-        env = {**self._environment, "PYTHONPATH": os.pathsep.join(sys.path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        env = {**self._environment, **imports, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._preload],
@@ -48,8 +53,15 @@ class Worker:
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C is for the parent, which ends its workers
+                start_new_session=True,
             )
+        self._guard = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import _guard; _guard({self._process.pid})"],
+            env=os.environ | imports,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
     def call(self, function: Callable[..., T], *args: object, patience_s: float = PATIENCE_S) -> T:
         """`function(*args, announce)` in the worker. If it raises, the worker is not trusted again."""
@@ -77,20 +89,48 @@ class Worker:
 
     def kill(self) -> None:
         """End the process and any compiler that it runs. Safe while another thread is in `call`."""
-        if self._process.poll() is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        if not self._connection.closed:  # after that, its id may be another process's
+            _end_session(self._process.pid)
 
     def close(self) -> None:
         self.kill()
-        self._process.wait()
+        with self._guard:
+            self._guard.kill()
         self._connection.close()
+        self._process.wait()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _end_session(session: int) -> None:
+    """Kill each of its processes, and those that they start meanwhile."""
+    killed: set[int] = set()
+    while members := set(_members(session)) - killed:
+        for pid in members:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        killed |= members
+
+
+def _members(session: int) -> Iterator[int]:
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(OSError):  # it has ended, or is hidden from this user
+            if os.getsid(pid) == session:
+                yield pid
+
+
+def _guard(session: int) -> None:
+    """End the worker once the parent has died, however it did, and so has closed this process's input.
+
+    A thread in the worker could not: an endless kernel may hold the GIL. Nor could PR_SET_PDEATHSIG, which misses the
+    compilers, and fires as soon as the thread that started the worker ends.
+    """
+    sys.stdin.read()
+    _end_session(session)
 
 
 def _serve(connection: "Connection[Any, Any]", preload: Sequence[str]) -> None:

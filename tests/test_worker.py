@@ -2,13 +2,19 @@
 
 import importlib
 import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from opkit.worker import Worker, WorkerLostError
 
 TASKS = """
-import os, signal
+import ctypes, os, signal, subprocess
 
 def identify(announce):
     return os.getpid()
@@ -20,6 +26,24 @@ def fail(how, announce):
     if how == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     signal.pause()
+
+def start_compiler(announce):
+    return subprocess.Popen(["sleep", "600"], process_group=0).pid  # in a group of its own, as under ninja
+
+def hold_the_gil(announce):
+    print("endless", flush=True)
+    ctypes.PyDLL(None).sleep(600)
+"""
+
+PARENT = """
+from concurrent.futures import ThreadPoolExecutor
+import worker_tasks
+from opkit.worker import Worker
+
+with ThreadPoolExecutor() as threads:  # the worker must outlive the thread that starts it
+    worker = threads.submit(Worker).result()
+print(worker.call(worker_tasks.identify), worker.call(worker_tasks.start_compiler), flush=True)
+worker.call(worker_tasks.hold_the_gil)
 """
 
 
@@ -44,3 +68,37 @@ def test_a_lost_worker_names_the_culprit_and_is_replaced(tasks, how, reason):
         second = process.call(tasks.identify)
     assert second != first
     assert not any(os.path.exists(f"/proc/{pid}") for pid in (first, second))
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def assert_they_end(pids):
+    deadline = time.monotonic() + 10
+    while (left := list(filter(is_running, pids))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for pid in left:
+        os.kill(pid, signal.SIGKILL)
+    assert not left
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_busy_worker_and_its_compiler_end_with_the_parent(tasks, how):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-c", PARENT], env=environment, stdout=subprocess.PIPE, text=True) as parent:
+        pids = list(map(int, parent.stdout.readline().split()))
+        assert parent.stdout.readline() == "endless\n"
+        parent.send_signal(how)
+    assert_they_end(pids)
+
+
+@pytest.mark.parametrize("how", ["raise", "die"])
+def test_a_lost_worker_leaves_no_compiler(tasks, how):
+    with Worker() as process:
+        compiler = process.call(tasks.start_compiler)
+        with pytest.raises(WorkerLostError):
+            process.call(tasks.fail, how)
+    assert_they_end([compiler])
