@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opkit.backends.emulator_checked import checked_environment, sanitizer_summary
+from opkit.build.cache import cache_dir
 from opkit.errors import OpkitError, ToolchainError, UsageError
 from opkit.testing import jobs
 from opkit.testing.gpu_slots import gpu_slot
@@ -136,6 +137,8 @@ class Runner:
         if sanitized not in self._workers:
             # Workers run side by side, so threads within one would only compete.
             environment = {**(checked_environment() if sanitized else os.environ), "OMP_NUM_THREADS": "1"}
+            # hypothesis would keep its notes in the current folder.
+            environment.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_dir() / "hypothesis"))
             self._workers[sanitized] = Worker(environment=environment, output=self._output)
         return self._workers[sanitized]
 

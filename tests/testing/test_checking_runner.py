@@ -153,3 +153,13 @@ def test_a_second_huge_check_waits_for_a_slot(tmp_path, monkeypatch):
         threading.Thread(target=second, daemon=True).start()
         assert not entered.wait(0.3)
     assert entered.wait(60)
+
+
+def test_a_check_leaves_nothing_in_the_current_folder_or_the_op(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    for name in ("HYPOTHESIS_STORAGE_DIRECTORY", "PYTHONDONTWRITEBYTECODE"):
+        monkeypatch.delenv(name, raising=False)
+    before = set(folder.parent.rglob("*"))
+    report = check(folder, backends=["reference"], select="derivative")
+    assert [result.status for result in report.results] == ["passed"]
+    assert set(folder.parent.rglob("*")) == before
