@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 TORCH = "torch==2.13.0"
-OLDEST_TORCH = (2, 11)
+OLDEST_TORCH = (2, 7)
 OLD_PYTHON = "Python 3.11 or later"
 
 TEST_MODULES = ["pytest", "xdist", "hypothesis", "numpy"]
@@ -39,6 +39,11 @@ def is_installed(distribution: str) -> bool:
     return any(metadata.distributions(name=distribution))
 
 
+def has_cuda_wheel(part: str) -> bool:
+    """NVIDIA's wheels for CUDA 12 have a suffix, and later ones have none."""
+    return is_installed(f"nvidia-cuda-{part}") or is_installed(f"nvidia-cuda-{part}-cu12")
+
+
 def torch_cuda_major() -> str | None:
     """The CUDA major version of this Python's torch. It is read from a file, because importing torch takes seconds."""
     spec = util.find_spec("torch")
@@ -56,11 +61,11 @@ def lacking_here(purpose: str) -> list[str]:
     if util.find_spec("ninja") is None and shutil.which("ninja") is None:
         lacking.append("ninja")
     if not is_installed("torch") or tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2])) < OLDEST_TORCH:
-        return ["torch 2.11 or later", *lacking]
+        return [f"torch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or later", *lacking]
     cuda = torch_cuda_major()
-    if cuda is None and not is_installed("nvidia-cuda-nvrtc"):
+    if cuda is None and not has_cuda_wheel("nvrtc"):
         lacking.append("NVRTC")
-    if purpose == "dev" and not is_installed("nvidia-cuda-nvcc") and shutil.which("ptxas") is None:
+    if purpose == "dev" and not has_cuda_wheel("nvcc") and shutil.which("ptxas") is None:
         lacking.append("ptxas")
     if has_gpu():
         if cuda is None:

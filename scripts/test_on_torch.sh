@@ -1,21 +1,21 @@
 #!/usr/bin/env bash
 # Run the tests of opkit's binding to torch on one version of torch, in an environment of its own. Needs no GPU.
-# usage: scripts/test_on_torch.sh VERSION [PYTEST_ARGUMENT...]
+# usage: [NUMPY=1.26.4] scripts/test_on_torch.sh VERSION [PYTEST_ARGUMENT...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 if [[ ! ${1:-} =~ ^[0-9]+\.[0-9]+ ]]; then
-    echo "usage: $0 VERSION [PYTEST_ARGUMENT...], with a VERSION such as 2.11.0" >&2
+    echo "usage: $0 VERSION [PYTEST_ARGUMENT...], with a VERSION such as 2.7.1" >&2
     exit 2
 fi
 version=$1
 shift
 
 # It is kept for the next run, because a CUDA build of torch is several GB.
-venv=${TORCH_VENVS:-.venvs}/torch-$version
+venv=${TORCH_VENVS:-.venvs}/torch-$version${NUMPY:+-numpy-$NUMPY}
 if [[ ! -e $venv/ready ]]; then
     "${PYTHON:-python3}" -m venv "$venv"
-    install=("$venv/bin/python" -m pip install --quiet --no-compile ninja pytest hypothesis numpy)
+    install=("$venv/bin/python" -m pip install --quiet --no-compile ninja pytest hypothesis "numpy${NUMPY:+==$NUMPY}")
     "${install[@]}" "torch==$version+cpu" 2>/dev/null || "${install[@]}" "torch==$version"
     touch "$venv/ready"
 fi

@@ -202,6 +202,8 @@ def _cuda_fix(tool: str) -> str:
     toolkit = "set CUDA_HOME to a CUDA toolkit"
     if major == 12 and tool == "nvcc":  # CUDA 12's nvcc wheel holds only ptxas
         return f"Either {toolkit}, or use NVRTC, which is the default."
+    if major == 12 and tool == "ptxas":  # the whole toolkit would replace the NVRTC that torch pins
+        return f'Install it with: pip install "nvidia-cuda-nvcc-cu12==12.{minor}.*" (or {toolkit}).'
     return f'Install it with: pip install "cuda-toolkit[nvrtc,nvcc,cudart,cccl]=={major}.{minor}.*" (or {toolkit}).'
 
 

@@ -56,7 +56,7 @@ def _findings() -> Iterator[Finding]:
     try:
         import torch
     except (ImportError, OSError) as error:
-        yield Finding("torch", f'{error}. Install it with: pip install "torch>=2.11"', is_problem=True)
+        yield Finding("torch", f'{error}. Install it with: pip install "torch>=2.7"', is_problem=True)
         return
     yield Finding(
         "torch", f"{torch.__version__} ({f'CUDA {torch.version.cuda}' if torch.version.cuda else 'CPU only'})"

@@ -113,3 +113,10 @@ def test_nvrtc_follows_torch_unless_the_driver_is_too_old(remove_tools, tmp_path
         compiler = toolchain.find_compiler("nvrtc", driver)
         assert compiler.cuda[0] == expected
         assert compiler.include_dirs[0] == site / "nvidia" / ("cuda_runtime" if expected == 12 else "cu13") / "include"
+
+
+def test_the_fix_for_ptxas_beside_cuda_12_leaves_torch_its_nvrtc(remove_tools, monkeypatch):
+    remove_tools()
+    monkeypatch.setattr(toolchain, "_torch_cuda", lambda: (12, 6))
+    with pytest.raises(ToolchainError, match=r'pip install "nvidia-cuda-nvcc-cu12==12\.6\.\*"'):
+        toolchain.require_ptxas()

@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,9 +66,20 @@ def test_it_knows_this_python(finder):
 def test_what_is_installed(finder, monkeypatch, gpu, cpu_build, cuda, expected):
     for program in ("python", "pip"):
         fake_python(finder.VENV / "bin" / program, "")
-    answers, asked_for = iter(["torch 2.11 or later", cuda, ""]), []
+    answers, asked_for = iter(["torch 2.7 or later", cuda, ""]), []
     monkeypatch.setattr(finder, "has_gpu", lambda: gpu)
     monkeypatch.setattr(finder, "ask", lambda *arguments: next(answers))
     monkeypatch.setattr(finder, "pip_install", lambda *arguments, **_: asked_for.append(arguments[-1]) or cpu_build)
     assert finder.set_up_venv("python3", "demo") == str(finder.VENV / "bin" / "python")
     assert asked_for == expected
+
+
+@pytest.mark.parametrize(("version", "lacking"), [("2.7.1+cpu", []), ("2.6.0", ["torch 2.7 or later"])])
+def test_the_oldest_torch_and_cuda_12_wheels_are_enough(finder, monkeypatch, version, lacking):
+    installed = ("torch", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvcc-cu12")
+    monkeypatch.setattr(finder, "is_installed", installed.__contains__)
+    monkeypatch.setattr(finder, "metadata", SimpleNamespace(version=lambda name: version))
+    monkeypatch.setattr(finder, "util", SimpleNamespace(find_spec=lambda name: True))
+    monkeypatch.setattr(finder, "torch_cuda_major", lambda: None)
+    monkeypatch.setattr(finder, "has_gpu", lambda: False)
+    assert finder.lacking_here("dev") == lacking
