@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 import opkit.nn
 from opkit.compat._evoformer import evoformer_attention
+from opkit.errors import InputTypeError
 from opkit.nn.norms import PartlyAffineLayerNorm
 
 
@@ -40,11 +41,22 @@ class TorchLayerNorm(_OptionalAffine):
 
 
 def LayerNorm(
-    normalized_shape: int | Sequence[int], create_scale: bool = True, create_offset: bool = True, eps: float = 1e-5
+    normalized_shape: int | Sequence[int] | None = None,
+    create_scale: bool = True,
+    create_offset: bool = True,
+    eps: float = 1e-5,
+    *,
+    c_in: int | None = None,
 ) -> nn.LayerNorm:
-    """A `FusedLayerNorm` if LAYERNORM_TYPE=fast_layernorm is set now, else a `TorchLayerNorm`."""
-    kind = FusedLayerNorm if os.environ.get("LAYERNORM_TYPE") == "fast_layernorm" else TorchLayerNorm
-    return kind(normalized_shape, create_scale, create_offset, eps)
+    """A `FusedLayerNorm`, or a `TorchLayerNorm` if LAYERNORM_TYPE is now set to anything but fast_layernorm.
+
+    `c_in` is Protenix's name for the first argument.
+    """
+    shape = c_in if normalized_shape is None else normalized_shape
+    if shape is None or (normalized_shape is not None and c_in is not None):
+        raise InputTypeError("LayerNorm: give the width once, as normalized_shape or as c_in")
+    fused = os.environ.get("LAYERNORM_TYPE", "fast_layernorm") == "fast_layernorm"
+    return (FusedLayerNorm if fused else TorchLayerNorm)(shape, create_scale, create_offset, eps)
 
 
 class TriAttentionFunction:

@@ -11,11 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opkit import attention_core, triangle_attention
-from opkit.errors import InputError, InputTypeError
+from opkit.backends.selection import chosen, kernel_device
+from opkit.errors import InputError, InputTypeError, LaunchError
 from opkit.nn.libraries import call_cuequivariance, call_deepspeed
 from opkit.nn.pair_layers import one_batch_axis
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
+
+OLDEST_ARCHITECTURE = 80  # the compute capability that opkit's attention kernels need
 
 # A key that lies this far below another gets the weight 0, so from this `inf` on a mask may as well be boolean.
 _DROPS_A_KEY = 1e4
@@ -38,9 +41,19 @@ def _kept(mask: Tensor) -> Tensor:
 
 
 def _opkit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None, inf: float) -> Tensor:
-    if mask is None or _is_boolean(mask, inf):
-        return triangle_attention(q, k, v, bias, None if mask is None else _kept(mask))
-    return attention_core(q, k, v, _additive(mask, inf, q), bias, scale=q.shape[-1] ** -0.5)
+    try:
+        if mask is None or _is_boolean(mask, inf):
+            return triangle_attention(q, k, v, bias, None if mask is None else _kept(mask))
+        return attention_core(q, k, v, _additive(mask, inf, q), bias, scale=q.shape[-1] ** -0.5)
+    except LaunchError as error:
+        device = kernel_device("triangle_attention", chosen.name, q.device)
+        if device is None or device.limits.arch >= OLDEST_ARCHITECTURE:
+            raise
+        raise LaunchError(
+            f"opkit's attention needs compute capability {OLDEST_ARCHITECTURE / 10}, and {q.device} has "
+            f'{device.limits.arch / 10}. Call opkit.nn.patch(model, triangle_attention="torch"), or patch the '
+            "original model once it is on this GPU, which leaves its attention alone"
+        ) from error
 
 
 def _torch(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None, inf: float) -> Tensor:

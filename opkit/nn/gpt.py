@@ -10,6 +10,7 @@ from opkit import add, add_bias, add_bias_layer_norm, bias_gelu, split_bf16x3
 from opkit.core.products import unrounded_mm
 from opkit.errors import InputError, InputTypeError
 from opkit.nn.norms import LayerNorm
+from opkit.nn.plain_numbers import PlainNumbers, plain
 from opkit.nn.qkv import project_qkv
 
 
@@ -31,7 +32,7 @@ class _MLP(nn.Module):
         self.c_proj = nn.Linear(4 * width, width)
 
 
-class GPTBlock(nn.Module):
+class GPTBlock(PlainNumbers):
     """minGPT's block, from `[batch, tokens, n_embd]` to the same:
 
         x = x + drop(attn.c_proj(causal_attention(attn.c_attn(ln_1(x)))))
@@ -51,6 +52,7 @@ class GPTBlock(nn.Module):
         precision: Literal["bf16x3"] | None = None,
     ) -> None:
         super().__init__()
+        n_embd, n_head = plain(n_embd), plain(n_head)
         if n_embd < 1 or n_head < 1 or n_embd % n_head:
             raise InputError(f"GPTBlock: n_embd={n_embd} must be a positive multiple of n_head={n_head}")
         if not (0 <= attn_pdrop <= 1 and 0 <= resid_pdrop <= 1):

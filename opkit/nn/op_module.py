@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from opkit.errors import InputTypeError, UsageError
+from opkit.nn.plain_numbers import PlainNumbers
 
 _PLACEMENT = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in ("device", "dtype")]
 
 
-class OpModule(nn.Module):
+class OpModule(PlainNumbers):
     """An op as a layer: `class Softsign(OpModule, function=softsign): ...`.
 
     `forward` takes the function's tensors. The constructor takes its other arguments, and keeps each as an attribute.

@@ -33,7 +33,7 @@ class PairBlock(nn.Module):
         self, c_z: int = 128, c_hidden_mul: int = 128, c_hidden_att: int = 32, no_heads: int = 4, expansion: int = 4
     ) -> None:
         super().__init__()
-        check_sizes(
+        c_z, c_hidden_mul, c_hidden_att, no_heads, expansion = check_sizes(
             self, c_z=c_z, c_hidden_mul=c_hidden_mul, c_hidden_att=c_hidden_att, no_heads=no_heads, expansion=expansion
         )
         self.tri_mul_out = TriangleMultiplicationOutgoing(c_z, c_hidden_mul)
@@ -51,6 +51,8 @@ class PairBlock(nn.Module):
         triangle_multiplicative: str | None = None,
     ) -> Tensor:
         """`chunk_size` is the most rows that an attention or the transition works on at once."""
+        if chunk_size is not None:
+            (chunk_size,) = check_sizes(self, chunk_size=chunk_size)
         for multiplication in (self.tri_mul_out, self.tri_mul_in):
             z = z + multiplication(z, mask, triangle_multiplicative=triangle_multiplicative)
         for attention in (self.tri_att_start, self.tri_att_end):

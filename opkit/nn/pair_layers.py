@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opkit.errors import InputError, InputTypeError
+from opkit.nn.plain_numbers import plain
 from opkit.nn.precision import cast, product_dtype
 
 _TRUNCATED_STD = 0.87962566103423978  # of a standard normal cut at -2 and 2
@@ -28,10 +29,15 @@ class ZeroLinear(nn.Linear):
             nn.init.zeros_(parameter)
 
 
-def check_sizes(module: nn.Module, **sizes: object) -> None:
-    for name, size in sizes.items():
+def check_sizes(module: nn.Module, **sizes: object) -> list[int]:
+    """The sizes, as Python's integers."""
+    checked = []
+    for name, given in sizes.items():
+        size = plain(given)
         if not isinstance(size, int) or isinstance(size, bool) or size < 1:
-            raise InputError(f"{type(module).__name__}: {name} must be a positive integer, not {size!r}")
+            raise InputError(f"{type(module).__name__}: {name} must be a positive integer, not {given!r}")
+        checked.append(size)
+    return checked
 
 
 def check_pair(module: nn.Module, name: str, x: Tensor, mask: Tensor | None, weight: Tensor) -> None:

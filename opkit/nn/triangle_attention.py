@@ -9,6 +9,7 @@ from opkit.errors import InputError
 from opkit.nn.attention_kernels import KERNELS
 from opkit.nn.norms import LayerNorm
 from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_pair, check_sizes, torch_linear, torch_norm
+from opkit.nn.plain_numbers import PlainNumbers
 from opkit.nn.precision import autocasted
 from opkit.nn.projections import Projection, project, side_by_side
 from opkit.nn.switches import ATTENTION
@@ -26,7 +27,7 @@ class _GatedHeads(nn.Module):
         self.linear_g = ZeroLinear(c_in, width, bias=bias)
 
 
-class TriangleAttention(nn.Module):
+class TriangleAttention(PlainNumbers):
     """Gated attention along each row of a pair representation, or each column if not `starting`. With y = LN(x):
 
         logit[i,h,j,k] = q[i,j,h].k[i,k,h] / sqrt(c_hidden) + inf * (mask[i,k] - 1) + linear(y)[j,k,h]
@@ -39,7 +40,7 @@ class TriangleAttention(nn.Module):
         self, c_in: int, c_hidden: int, no_heads: int, starting: bool = True, inf: float = 1e9, *, bias: bool = False
     ) -> None:
         super().__init__()
-        check_sizes(self, c_in=c_in, c_hidden=c_hidden, no_heads=no_heads)
+        c_in, c_hidden, no_heads = check_sizes(self, c_in=c_in, c_hidden=c_hidden, no_heads=no_heads)
         if not inf >= 0:
             raise InputError(f"{type(self).__name__}: inf is taken off a masked logit, so it cannot be {inf}")
         self.c_in, self.c_hidden, self.no_heads, self.starting, self.inf = c_in, c_hidden, no_heads, starting, inf
@@ -66,7 +67,7 @@ class TriangleAttention(nn.Module):
         kernel = ATTENTION.choose(triangle_attention)
         check_pair(self, "x", x, mask, self.linear.weight)
         if chunk_size is not None:
-            check_sizes(self, chunk_size=chunk_size)
+            (chunk_size,) = check_sizes(self, chunk_size=chunk_size)
         norm = self.layer_norm
         if kernel == "torch":
             y = torch_norm(x, norm)

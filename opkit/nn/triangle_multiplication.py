@@ -19,13 +19,14 @@ from opkit.nn.pair_layers import (
     torch_linear,
     torch_norm,
 )
+from opkit.nn.plain_numbers import PlainNumbers
 from opkit.nn.precision import cast, product_dtype, under_autocast
 from opkit.nn.switches import MULTIPLICATION
 
 _CUEQUIVARIANCE_WIDTH_STEP = 32
 
 
-class TriangleMultiplicativeUpdate(nn.Module):
+class TriangleMultiplicativeUpdate(PlainNumbers):
     """With y = layer_norm_in(z), a = mask * sigmoid(linear_a_g(y)) * linear_a_p(y), and b likewise:
 
         outgoing: t[i,j] = sum_k a[i,k] * b[j,k]        incoming: t[i,j] = sum_k a[k,i] * b[k,j]
@@ -36,7 +37,7 @@ class TriangleMultiplicativeUpdate(nn.Module):
 
     def __init__(self, c_z: int, c_hidden: int, _outgoing: bool = True, *, bias: bool = False) -> None:
         super().__init__()
-        check_sizes(self, c_z=c_z, c_hidden=c_hidden)
+        c_z, c_hidden = check_sizes(self, c_z=c_z, c_hidden=c_hidden)
         self.c_z, self.c_hidden, self._outgoing = c_z, c_hidden, _outgoing
         self.linear_g = ZeroLinear(c_z, c_z, bias=bias)
         self.linear_z = ZeroLinear(c_hidden, c_z, bias=bias)
@@ -65,7 +66,8 @@ class TriangleMultiplicativeUpdate(nn.Module):
     ) -> Tensor:
         """The update of z `[*, N, N, c_z]` under the mask `[*, N, N]`, or z + update if both in-place flags are set.
 
-        `triangle_multiplicative` names the kernel. z is never changed, and `_inplace_chunk_size` has no effect.
+        `triangle_multiplicative` names the kernel. Unlike in Protenix and OpenFold, z is never changed, so use the
+        result. `_inplace_chunk_size` has no effect.
         """
         kernel = MULTIPLICATION.choose(triangle_multiplicative)
         check_pair(self, "z", z, mask, self.linear_g.weight)

@@ -82,13 +82,15 @@ class BaseTriangleMultiplicativeUpdate(nn.Module, ABC):
     @abstractmethod
     def forward(self, z, mask=None): ...
 
-    def update(self, z, mask, add):
+    def update(self, z, mask, in_place=False, add=False):
         y, kept = self.layer_norm_in(z), 1 if mask is None else mask[..., None]
         a = kept * self.sigmoid(self.linear_a_g(y)) * self.linear_a_p(y)
         b = kept * self.sigmoid(self.linear_b_g(y)) * self.linear_b_p(y)
         t = torch.einsum("...ikd,...jkd->...ijd" if self._outgoing else "...kid,...kjd->...ijd", a, b)
         out = self.linear_z(self.layer_norm_out(t)) * self.sigmoid(self.linear_g(y))
-        return z + out if add else out
+        if not in_place:
+            return out
+        return z.add_(out) if add else z.copy_(out)
 
 
 def host(attention_forward, multiplication_forward, bias):
@@ -120,7 +122,7 @@ def protenix_multiplication(
     _inplace_chunk_size=256,
     triangle_multiplicative="torch",
 ):
-    return self.update(z, mask, inplace_safe and _add_with_inplace)
+    return self.update(z, mask, inplace_safe, _add_with_inplace)
 
 
 def openfold_attention(
@@ -146,7 +148,7 @@ def openfold_multiplication(
     _add_with_inplace=False,
     _inplace_chunk_size=256,
 ):
-    return self.update(z, mask, inplace_safe and _add_with_inplace)
+    return self.update(z, mask, inplace_safe, _add_with_inplace)
 
 
 PROTENIX = host(protenix_attention, protenix_multiplication, bias=False)
@@ -176,3 +178,19 @@ class PairBlock(nn.Module):
         for module in (self.tri_att_start, self.tri_att_end):
             z = z + module(z, mask=mask, **self.attention_call)
         return self.norm(z)
+
+
+class TemplateBlock(PairBlock):
+    """It works on a view of each template. In place it keeps no result, and trusts its layers to write to the view."""
+
+    def forward(self, templates, mask, inplace_safe=False):
+        results = []
+        for z in templates.unbind():
+            for module in (self.tri_mul_out, self.tri_mul_in):
+                out = module(z, mask=mask, inplace_safe=inplace_safe, _add_with_inplace=True)
+                z = out if inplace_safe else z + out
+            for module in (self.tri_att_start, self.tri_att_end):
+                out = module(z, mask=mask, chunk_size=4, inplace_safe=inplace_safe)
+                z = z.add_(out) if inplace_safe else z + out
+            results.append(z)
+        return templates if inplace_safe else torch.stack(results)

@@ -103,7 +103,7 @@ def test_opkits_own_modules_stop_following_the_environment(inputs, monkeypatch):
 @torch.no_grad()
 def test_positional_calls_keep_the_hosts_order(host, name, arguments):
     module, z = getattr(PairBlock(host), name), torch.randn(5, 5, 16)
-    before = module(z, None, *arguments)
+    before = module(z.clone(), None, *arguments)
     assert patch(module).swapped[""].startswith("Triangle")
     torch.testing.assert_close(module(z, None, *arguments), before)
 

@@ -7,6 +7,7 @@ from opkit.nn.patching import norms, triangles
 from opkit.nn.patching.inspection import Unsure, named_ancestor
 from opkit.nn.patching.report import PatchReport
 from opkit.nn.patching.swap import Swap, apply_all
+from opkit.nn.patching.trial import Trials
 from opkit.nn.switches import ATTENTION, MULTIPLICATION
 
 __all__ = ["PatchReport", "patch"]
@@ -17,17 +18,17 @@ def patch(
 ) -> PatchReport:
     """Turn the model's LayerNorm and triangle modules into opkit's, in place. Print the result to see which.
 
-    Parameters, state-dict keys and calling conventions stay. The triangle modules then run the kernels named here,
-    whatever their callers and the environment ask for; None takes the environment's present choice. A module that may
-    compute anything else is left alone, and if this raises, the whole model is.
+    Parameters, state-dict keys, calling conventions and writes to the input stay. The triangle modules then run the
+    kernels named here, whatever their callers and the environment ask for; None takes the environment's present choice.
+    A module that may do anything else is left alone, and if this raises, the whole model is.
     """
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"patch: model must be a torch.nn.Module, not {type(model).__name__}")
     attention, multiplication = ATTENTION.choose(triangle_attention), MULTIPLICATION.choose(triangle_multiplicative)
-    report, swaps = PatchReport(), []
+    report, swaps, trials = PatchReport(), [], Trials()
     for name, module in model.named_modules():
         try:
-            swap = _plan(module, attention, multiplication)
+            swap = _plan(module, attention, multiplication, trials)
         except Unsure as reason:
             report.left[name] = str(reason)
             continue
@@ -42,14 +43,14 @@ def patch(
     return report
 
 
-def _plan(module: nn.Module, attention: str, multiplication: str) -> Swap | None:
+def _plan(module: nn.Module, attention: str, multiplication: str, trials: Trials) -> Swap | None:
     """None if the module is neither a norm nor a triangle module."""
     if named_ancestor(module, norms.NAMES):
-        return norms.plan_norm(module)
+        return norms.plan_norm(module, trials)
     if known := named_ancestor(module, triangles.ATTENTION_NAMES):
-        return triangles.plan_attention(module, known, attention)
+        return triangles.plan_attention(module, known, attention, trials)
     if known := named_ancestor(module, triangles.MULTIPLICATION_NAMES):
-        return triangles.plan_multiplication(module, known, multiplication)
+        return triangles.plan_multiplication(module, known, multiplication, trials)
 
     # Look-alikes are reported, so that nobody takes them to be swapped. A "LayerNorm" with children only holds norms.
     scripted = isinstance(module, jit.ScriptModule)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from opkit.backends.torch_private import has_hooks
+from opkit.nn.plain_numbers import plain
 
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ def _check_children(module: nn.Module, subject: str, wanted: Collection[str]) ->
 
 
 def setting(module: nn.Module, name: str, kind: type[T] | tuple[type[T], ...], subject: str = "it") -> T:
-    value = getattr(module, name, None)
+    value = plain(getattr(module, name, None))
     if not isinstance(value, kind):
         raise Unsure(f"{subject} is an unknown variant, without the setting {name}")
     return value

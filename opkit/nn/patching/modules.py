@@ -6,6 +6,7 @@ from torch import Tensor
 
 from opkit.errors import InputTypeError
 from opkit.nn.norms import LayerNorm, PartlyAffineLayerNorm
+from opkit.nn.pair_layers import ZeroLinear
 from opkit.nn.triangle_attention import TriangleAttention, TriangleAttentionEndingNode, TriangleAttentionStartingNode
 from opkit.nn.triangle_multiplication import (
     TriangleMultiplicationIncoming,
@@ -56,11 +57,23 @@ class PatchedAttention(HostCall, TriangleAttention):
 
 
 class PatchedMultiplication(HostCall, TriangleMultiplicativeUpdate):
+    writes_input: bool
+    """Whether `inplace_safe` puts the result into z. OpenFold's template blocks drop the result and read z."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Pickles of opkit 0.1.0 lack the setting. The hosts' modules write, and those that opkit.nn built never do.
+        vars(self).setdefault("writes_input", not isinstance(self.linear_g, ZeroLinear))
+
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         given = self._bind(args, kwargs)
-        z, inplace_safe = given[self.host_arguments[0]], given.get("inplace_safe", False)
-        add = given.get("_add_with_inplace", False)
-        return super().forward(z, given.get("mask"), inplace_safe, add, given.get("_inplace_chunk_size"), self.kernel)
+        z: Tensor = given[self.host_arguments[0]]
+        inplace_safe = given.get("inplace_safe", False)
+        add = inplace_safe and given.get("_add_with_inplace", False)
+        update = super().forward(z, given.get("mask"), triangle_multiplicative=self.kernel)
+        if inplace_safe and self.writes_input and not update.requires_grad:  # else backward needs z as it is
+            return z.add_(update) if add else z.copy_(update)
+        return z + update if add else update
 
 
 class PatchedStartingNode(PatchedAttention, TriangleAttentionStartingNode): ...

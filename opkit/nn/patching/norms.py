@@ -7,14 +7,16 @@ from opkit.nn.norms import LayerNorm
 from opkit.nn.patching.inspection import Unsure, check_class, check_instance, forward_arguments, named_ancestor, setting
 from opkit.nn.patching.modules import PatchedLayerNorm
 from opkit.nn.patching.swap import Swap
-from opkit.nn.patching.trial import compare
+from opkit.nn.patching.trial import Call, Trials
+from opkit.nn.plain_numbers import plain
 
 NAMES = ("LayerNorm", "OpenFoldLayerNorm", "FusedLayerNorm")
 _PARAMETERS = ("weight", "bias")
 _COMPAT_NORM = ("opkit.compat.protenix", "TorchLayerNorm")  # by name, as it lives on the floor above
+_CALLS = Call("inference"), Call("training", training=True)
 
 
-def plan_norm(module: nn.Module, subject: str = "it") -> Swap:
+def plan_norm(module: nn.Module, trials: Trials, subject: str = "it") -> Swap:
     kind, known = type(module), named_ancestor(module, NAMES)
     if known is None:
         raise Unsure(f"{subject} is a {kind.__name__}, not a known LayerNorm")
@@ -25,25 +27,27 @@ def plan_norm(module: nn.Module, subject: str = "it") -> Swap:
         return Swap(PatchedLayerNorm, {})
     check_class(module, known, subject)
     if known is nn.LayerNorm:
-        return Swap(LayerNorm, {})
+        return Swap(LayerNorm, {name: plain(getattr(module, name)) for name in ("normalized_shape", "eps")})
 
     forward_arguments(module, ("input", "x"), (), subject)
     shape, eps = _normalized_shape(module, subject), setting(module, "eps", (float, int), subject)
     absent = {name: None for name in _PARAMETERS if not hasattr(module, name)}
     affine = getattr(module, "weight", None) is not None
-    swap = Swap(PatchedLayerNorm, {"normalized_shape": shape, "elementwise_affine": affine, **absent})
+    swap = Swap(PatchedLayerNorm, {"normalized_shape": shape, "eps": eps, "elementwise_affine": affine, **absent})
     if known.__name__ != "FusedLayerNorm":  # which runs on CUDA only
         # Where the variance is near eps, it shows where eps is added.
         spread = 2 * max(eps, 1e-12) ** 0.5
-        compare(module, swap, lambda: (spread * torch.randn(2, 3, *shape, dtype=torch.float32), {}), subject=subject)
+        trials.compare(
+            module, swap, lambda: spread * torch.randn(2, 3, *shape, dtype=torch.float32), _CALLS, {}, subject
+        )
     return swap
 
 
 def _normalized_shape(module: nn.Module, subject: str) -> tuple[int, ...]:
     for name in ("normalized_shape", "c_in", *_PARAMETERS):
-        value = getattr(module, name, None)
+        value = plain(getattr(module, name, None))
         if isinstance(value, Tensor):
             return tuple(value.shape)
         if isinstance(value, int | tuple | list):
-            return (value,) if isinstance(value, int) else tuple(value)
+            return (value,) if isinstance(value, int) else tuple(map(int, value))
     raise Unsure(f"{subject} is an unknown variant, without the setting normalized_shape")

@@ -1,7 +1,8 @@
 """A name proves no formula: forks keep their classes' names. So copies of the old and the new module are compared."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -13,52 +14,160 @@ from opkit.nn.patching.inspection import Unsure
 from opkit.nn.patching.swap import Swap
 
 _TOLERANCE = 1e-4  # of the largest value; an unbiased variance over 768 channels is 7e-4 off
+_GRADIENT_TOLERANCE = 1e-3
+_TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
-def compare(
-    module: nn.Module,
-    swap: Swap,
-    make_input: Callable[[], tuple[Tensor, Mapping[str, object]]],
-    norms: Mapping[str, Swap] | None = None,
-    subject: str = "it",
-) -> None:
-    """Raise unless the swap keeps the module's result on the CPU, where it must run without its own kernels.
+@dataclass(frozen=True)
+class Call:
+    """One way in which hosts call a module."""
 
-    `make_input` gives a small fp32 tensor and the other arguments. Both copies get the swaps in `norms`, which go by
-    the names of children.
-    """
-    with _undisturbed():
-        try:
-            old = _with_random_parameters(module)
-            for name, norm_swap in (norms or {}).items():
-                norm_swap.apply(old.get_submodule(name))
-            new = detached_copy(old)
-            swap.apply(new)
-            x, options = make_input()
-            expected, result = old(x.clone(), **options), new(x, **options)
-        except Exception as error:
-            cause = describe_error(error).splitlines()[0]
-            raise Unsure(f"{subject} cannot be compared with opkit's: a trial on the CPU failed ({cause})") from error
-        comparable = isinstance(expected, Tensor) and expected.shape == result.shape
-        if not (comparable and (result - expected).abs().max() <= _TOLERANCE * expected.abs().max()):
-            raise Unsure(f"{subject} has another formula: its result differs from opkit's in a trial")
+    name: str  # ends the phrase "a trial of"
+    options: Mapping[str, object] = field(default_factory=dict)  # the arguments after the input
+    training: bool = False  # in training mode with gradients, or in eval mode without
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    result: object
+    arguments: dict[str, Tensor]  # as the call left them
+    gradients: dict[str, Tensor]
+
+
+class Trials:
+    """The trials of one model. It repeats its blocks dozens of times, so alike modules share a verdict."""
+
+    def __init__(self) -> None:
+        self._objections: dict[Hashable, str | None] = {}
+
+    def compare(
+        self,
+        module: nn.Module,
+        swap: Swap,
+        make_input: Callable[[], Tensor],
+        calls: Sequence[Call],
+        norms: Mapping[str, Swap],
+        subject: str = "it",
+    ) -> None:
+        """Raise unless the swap keeps all that these calls do on the CPU, where the module needs no kernels of its own.
+
+        `make_input` gives a small fp32 tensor. Both copies get the swaps in `norms`, which go by the names of children.
+        """
+        key = _fingerprint(module), swap.kind, _frozen(swap.attributes)
+        if key not in self._objections:
+            with _undisturbed():
+                self._objections[key] = _objection(module, swap, make_input, calls, norms)
+        if objection := self._objections[key]:
+            raise Unsure(f"{subject} {objection}")
+
+
+def _objection(
+    module: nn.Module, swap: Swap, make_input: Callable[[], Tensor], calls: Sequence[Call], norms: Mapping[str, Swap]
+) -> str | None:
+    try:
+        old = _with_random_parameters(module)
+        for name, norm_swap in norms.items():
+            norm_swap.apply(old.get_submodule(name))
+        new, before = detached_copy(old), _fingerprint(old)
+        swap.apply(new)
+        for call in calls:
+            x = make_input()
+            if difference := _difference(_run(old, x, call), _run(new, x, call)):
+                return f"{difference} in a trial of {call.name}"
+            if _fingerprint(old) != before:
+                return f"has another effect: it changes its own attributes in a trial of {call.name}"
+    except Exception as error:
+        return f"cannot be compared with opkit's: a trial on the CPU failed ({describe_error(error).splitlines()[0]})"
+    return None
+
+
+def _run(module: nn.Module, x: Tensor, call: Call) -> _Outcome:
+    module.train(call.training)
+    leaf = x.detach().requires_grad_(call.training)
+    tensors = {name: value.clone() for name, value in call.options.items() if isinstance(value, Tensor)}
+    with torch.set_grad_enabled(call.training):
+        given = leaf.clone()
+        result = module(given, **{**call.options, **tensors})
+        gradients = _gradients(result, leaf, module) if call.training and isinstance(result, Tensor) else {}
+    return _Outcome(result, {"input": given, **tensors}, gradients)
+
+
+def _gradients(result: Tensor, leaf: Tensor, module: nn.Module) -> dict[str, Tensor]:
+    upstream = torch.randn(result.shape, dtype=result.dtype, generator=torch.Generator().manual_seed(1))
+    first, *others = torch.autograd.grad(result, [leaf, *module.parameters()], upstream, materialize_grads=True)
+    # As one tensor, since some parameters have a gradient of nothing but rounding errors.
+    return {"input": first, "parameters": torch.cat([first.new_zeros(1), *(other.flatten() for other in others)])}
+
+
+def _difference(old: _Outcome, new: _Outcome) -> str | None:
+    expected, result = old.result, new.result
+    if not (isinstance(expected, Tensor) and isinstance(result, Tensor) and _close(expected, result)):
+        return "has another formula: its result differs from opkit's"
+    for name, gradient in old.gradients.items():
+        if not _close(gradient, new.gradients[name], _GRADIENT_TOLERANCE, least_scale=1.0):
+            return f"has another formula: the gradient of its {name} differs from opkit's"
+    for name, argument in old.arguments.items():
+        if not _close(argument, new.arguments[name]):
+            return f"has another effect: what it leaves in its {name} differs from opkit's"
+        if _share_memory(expected, argument) != _share_memory(result, new.arguments[name]):
+            return f"has another effect: it differs from opkit's in whether its result shares memory with its {name}"
+    return None
+
+
+def _close(expected: Tensor, found: Tensor, tolerance: float = _TOLERANCE, least_scale: float = 0.0) -> bool:
+    if (expected.shape, expected.dtype) != (found.shape, found.dtype):
+        return False
+    return bool((found - expected).abs().max() <= tolerance * expected.abs().max().clamp(min=least_scale))
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
+def _fingerprint(module: nn.Module) -> Hashable:
+    """All that a trial sees of a module: its classes, its settings and its parameters' shapes."""
+    return tuple(
+        (
+            name,
+            type(part),
+            tuple((key, value.shape) for key, value in part.named_parameters(recurse=False, remove_duplicate=False)),
+            _frozen({key: value for key, value in vars(part).items() if key not in _TORCHS_ATTRIBUTES}),
+        )
+        for name, part in module.named_modules(remove_duplicate=False)
+    )
+
+
+def _frozen(value: object) -> Hashable:
+    if isinstance(value, Mapping):
+        return type(value), _frozen(list(value.items()))
+    if isinstance(value, tuple | list):
+        return type(value), tuple(map(_frozen, value))
+    # What is not known to be a plain value equals only itself.
+    return type(value), value if isinstance(value, int | float | str) else id(value)
 
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """The trial neither feels the caller's settings nor moves its random numbers."""
-    # oneDNN would follow set_float32_matmul_precision down to bf16.
-    exact = torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
-    with torch.random.fork_rng([]), torch.device("cpu"), torch.no_grad(), without_autocast(), exact:
+    with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        with opkit.backend("reference"):
+        with without_autocast(), _without_onednn(), opkit.backend("reference"):
             yield
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """It would follow set_float32_matmul_precision down to bf16. Its `flags()` would reset other settings too."""
+    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = enabled
 
 
 def _with_random_parameters(module: nn.Module) -> nn.Module:
     """The real ones may be zeros, which hide any formula, or lie on another device."""
     copied = detached_copy(module)
-    copied.training = True  # so that dropout shows
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         scale = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 1.0
         setattr(copied, name, nn.Parameter(scale * torch.randn(parameter.shape, dtype=torch.float32)))
