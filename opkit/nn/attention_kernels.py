@@ -40,6 +40,10 @@ def _kept(mask: Tensor) -> Tensor:
     return mask if mask.dtype == torch.bool else mask >= 1
 
 
+def too_old(gpu: object, arch: int) -> str:
+    return f"opkit's attention needs compute capability {OLDEST_ARCHITECTURE / 10}, and {gpu} has {arch / 10}"
+
+
 def _opkit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None, inf: float) -> Tensor:
     try:
         if mask is None or _is_boolean(mask, inf):
@@ -50,9 +54,8 @@ def _opkit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None, i
         if device is None or device.limits.arch >= OLDEST_ARCHITECTURE:
             raise
         raise LaunchError(
-            f"opkit's attention needs compute capability {OLDEST_ARCHITECTURE / 10}, and {q.device} has "
-            f'{device.limits.arch / 10}. Call opkit.nn.patch(model, triangle_attention="torch"), or patch the '
-            "original model once it is on this GPU, which leaves its attention alone"
+            f'{too_old(q.device, device.limits.arch)}. Call opkit.nn.patch(model, triangle_attention="torch"), or '
+            "patch the original model once it is on this GPU, which leaves its attention alone"
         ) from error
 
 

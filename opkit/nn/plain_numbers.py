@@ -2,17 +2,25 @@
 
 from typing import Any
 
-import numpy as np
 from torch import nn
+
+try:
+    from numpy import generic, ndarray
+
+    _NUMPY_TYPES: tuple[type, ...] = generic, ndarray  # torch.compile shows a number as an array without axes
+except ImportError:  # opkit runs without NumPy
+    _NUMPY_TYPES = ()
+
+
+def _is_numpys(value: Any) -> bool:
+    return isinstance(value, _NUMPY_TYPES) and value.ndim == 0  # type: ignore[attr-defined]
 
 
 def plain(value: Any) -> Any:
     """Python's number for one of NumPy's, also inside a tuple or a list. Anything else stays as it is."""
-    if type(value) in (tuple, list) and any(isinstance(item, np.generic) for item in value):
+    if type(value) in (tuple, list) and any(_is_numpys(item) for item in value):
         return type(value)(plain(item) for item in value)
-    # torch.compile shows a number as an array without axes.
-    is_number = isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0)
-    return value.item() if is_number else value
+    return value.item() if _is_numpys(value) else value
 
 
 class PlainNumbers(nn.Module):

@@ -115,10 +115,7 @@ class TriangleAttention(PlainNumbers):
 
 
 class TriangleAttentionStartingNode(TriangleAttention):
-    """Pair (i, j) attends to the pairs (i, k)."""
-
-    def __init__(self, c_in: int, c_hidden: int, no_heads: int, *, inf: float = 1e9, bias: bool = False) -> None:
-        super().__init__(c_in, c_hidden, no_heads, True, inf, bias=bias)
+    """Pair (i, j) attends to the pairs (i, k). As in Protenix and OpenFold, it has `TriangleAttention`'s constructor."""
 
 
 class TriangleAttentionEndingNode(TriangleAttention):

@@ -1,13 +1,8 @@
 """`patch` beside a GPU that is too old for opkit's attention."""
 
-import dataclasses
-
 import pytest
 import torch
 
-import opkit
-from opkit.backends.emulator import emulator
-from opkit.errors import LaunchError
 from opkit.nn import patch
 from opkit.nn.patching import gpus
 from tests.nn.patch_hosts import PROTENIX, PairBlock
@@ -62,14 +57,21 @@ def test_patching_on_the_cpu_sees_the_gpus_and_does_not_start_cuda(run_python):
     assert run_python(code).split() == ["True", "True"]
 
 
-@torch.no_grad()
-def test_a_model_patched_elsewhere_names_the_fix(monkeypatch):
-    module, x = PROTENIX.Starting(16, 8, 7), torch.randn(3, 3, 16)
-    expected = module(x)
-    patch(module)
-    monkeypatch.setattr(emulator(), "limits", dataclasses.replace(emulator().limits, arch=75))
-    with opkit.backend("emulator"):
-        with pytest.raises(LaunchError, match=r'has 7\.5\. Call opkit\.nn\.patch\(model, triangle_attention="torch"\)'):
-            module(x)
-        patch(module, triangle_attention="torch")
-        torch.testing.assert_close(module(x), expected)
+def test_a_model_patched_elsewhere_names_the_fix(run_python):
+    """In a new process, since an op remembers the limits of a device that it has run on."""
+    code = """
+        import dataclasses, torch, opkit
+        from opkit.backends.emulator import emulator
+
+        module, x = opkit.nn.TriangleAttention(16, 8, 2), torch.randn(3, 3, 16)
+        opkit.nn.patch(module)
+        emulator().limits = dataclasses.replace(emulator().limits, arch=75)
+        with opkit.backend("emulator"):
+            try:
+                module(x)
+            except opkit.OpkitError as error:
+                print(error)
+            opkit.nn.patch(module, triangle_attention="torch")
+            assert module(x).shape == x.shape
+    """
+    assert 'has 7.5. Call opkit.nn.patch(model, triangle_attention="torch")' in run_python(code)

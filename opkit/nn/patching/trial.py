@@ -94,7 +94,8 @@ def _run(module: nn.Module, x: Tensor, call: Call) -> _Outcome:
 
 def _gradients(result: Tensor, leaf: Tensor, module: nn.Module) -> dict[str, Tensor]:
     upstream = torch.randn(result.shape, dtype=result.dtype, generator=torch.Generator().manual_seed(1))
-    first, *others = torch.autograd.grad(result, [leaf, *module.parameters()], upstream, materialize_grads=True)
+    loss = (result * upstream).sum()  # given `upstream` itself, torch would spend a second on importing SymPy
+    first, *others = torch.autograd.grad(loss, [leaf, *module.parameters()], materialize_grads=True)
     # As one tensor, since some parameters have a gradient of nothing but rounding errors.
     return {"input": first, "parameters": torch.cat([first.new_zeros(1), *(other.flatten() for other in others)])}
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from opkit.nn.attention_kernels import OLDEST_ARCHITECTURE
+from opkit.nn.attention_kernels import OLDEST_ARCHITECTURE, too_old
 from opkit.nn.patching import gpus, modules
 from opkit.nn.patching.inspection import Unsure, check_class, check_instance, forward_arguments, named_ancestor, setting
 from opkit.nn.patching.norms import plan_norm
@@ -85,10 +85,8 @@ def _check_kernels_fit(head_width: int, device: torch.device) -> None:
         raise Unsure(f"its heads are {head_width} wide, and opkit's kernels take at most {WIDTHS[-1]}")
     for index, arch in gpus.architectures(device).items():
         if arch < OLDEST_ARCHITECTURE:
-            raise Unsure(
-                f"opkit's attention needs compute capability {OLDEST_ARCHITECTURE / 10}, and cuda:{index} has {arch / 10}"
-                + ("" if device.type == "cuda" else "; if the model is for another GPU, move it there before patch")
-            )
+            hint = "" if device.type == "cuda" else "; if the model is for another GPU, move it there before patch"
+            raise Unsure(too_old(f"cuda:{index}", arch) + hint)
 
 
 def plan_multiplication(module: nn.Module, known: type, kernel: str, trials: Trials) -> Swap:
