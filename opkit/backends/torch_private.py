@@ -59,6 +59,10 @@ bare_apply = private("_C._FunctionBase").__dict__["apply"]
 without_dispatch_modes = private("_C._DisableTorchDispatch")
 is_zero_tensor = private("Tensor._is_zerotensor")
 destroy_library = private("library.Library._destroy")
+# The kernels behind torch's own autograd formulas and its attention, which have no public names.
+softmax_backward = private("_softmax_backward_data")
+log_softmax_backward = private("_log_softmax_backward_data")
+cpu_attention = private("_scaled_dot_product_flash_attention_for_cpu")
 
 _keys_of = private("_C._dispatch_keys")
 _key_bits = private("_C.DispatchKeySet.raw_repr")
@@ -121,6 +125,15 @@ def replicates_implicitly() -> bool:
 
 def mutates(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
+
+
+def cpu_attention_backward(*args: Any, **options: Any) -> Any:
+    return private("ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default")(*args, **options)
+
+
+def cpu_multiplies_bf16() -> bool:
+    """Whether this processor has fast matrix products in bf16."""
+    return torch.backends.mkldnn.is_available() and bool(private("ops.mkldnn._is_mkldnn_bf16_supported")())  # type: ignore[no-untyped-call]
 
 
 def in_forward_mode() -> bool:
