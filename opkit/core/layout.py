@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from opkit.backends import torch_private
 from opkit.backends.torch_versions import guard_or_false
 from opkit.core.abi import ALIGNMENT
 
@@ -115,28 +113,6 @@ def _axis_order(shape: Shape, views: Sequence[Shape]) -> list[int]:
             elif outside is not None:
                 break
     return order
-
-
-def all_fresh(values: Sequence[Any], likes: Sequence[Any], others: Sequence[Tensor | None]) -> list[Any]:
-    """Each value laid out as its empty `like`, or None with it, sharing memory with no other value or `others`."""
-    results: list[Any] = []
-    for value, like in zip(values, likes, strict=True):
-        results.append(None if like is None else _fresh(value, like, [*others, *results]))
-    return results
-
-
-def _fresh(value: Tensor, like: Tensor, others: Sequence[Tensor | None]) -> Tensor:
-    laid_out = (value.dtype, value.shape, value.stride(), value.storage_offset()) == (
-        like.dtype,
-        like.shape,
-        like.stride(),
-        0,
-    )
-    if laid_out and value.device == like.device and not torch_private.is_view(value):
-        address = value.untyped_storage().data_ptr()
-        if address and all(other is None or other.untyped_storage().data_ptr() != address for other in others):
-            return value
-    return like.copy_(value)
 
 
 def layout_key(tensors: Sequence[Tensor | None]) -> tuple[object, ...]:

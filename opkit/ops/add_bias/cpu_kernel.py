@@ -1,3 +1,5 @@
+from typing import Any
+
 from torch import Tensor
 
 
@@ -7,3 +9,7 @@ def forward(x: Tensor, y: Tensor, bias: Tensor) -> Tensor:
 
 def derivative() -> tuple[float, float, float]:
     return 1.0, 1.0, 1.0
+
+
+def native_backward(grad: Tensor, wanted: list[bool]) -> Any:
+    return grad, grad, grad

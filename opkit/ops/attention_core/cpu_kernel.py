@@ -1,7 +1,10 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from opkit.core import may_round
+from opkit.ops.attention_core import flash
 from opkit.ops.softmax.cpu_kernel import row_max
 
 
@@ -56,3 +59,28 @@ def backward(
     grad_logits, grad_v = logit_and_value_gradients(grad_out, logits(q, k, (bias_1, bias_2), scale), v)
     grad_bias = may_round(grad_logits)  # a 16-bit kernel's total is that of rounded weights
     return *query_and_key_gradients(grad_logits, q, k, scale), grad_v, grad_bias, grad_bias
+
+
+def native_forward(
+    q: Tensor, k: Tensor, v: Tensor, bias_1: Tensor | None, bias_2: Tensor | None, scale: float, deterministic: int
+) -> Any:
+    return flash.forward(q, k, v, (bias_1, bias_2), scale)
+
+
+def native_backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias_1: Tensor | None,
+    bias_2: Tensor | None,
+    out: Tensor,
+    top: Tensor,
+    log_total: Tensor,
+    scale: float,
+    deterministic: int,
+    wanted: list[bool],
+) -> Any:
+    if any(wanted[3:]):  # torch's kernel gives a bias no gradient
+        return NotImplemented
+    return flash.backward(grad_out, q, k, v, (bias_1, bias_2), out, top + log_total, scale)

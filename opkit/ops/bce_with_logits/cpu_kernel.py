@@ -1,5 +1,9 @@
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from opkit.core.reference.arithmetic import all_finite, is_narrow, scaled_product
 
 
 def forward(logit: Tensor, target: Tensor) -> Tensor:
@@ -11,3 +15,20 @@ def forward(logit: Tensor, target: Tensor) -> Tensor:
 
 def derivative(logit: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return torch.sigmoid(logit) - target, -logit
+
+
+def native_forward(logit: Tensor, target: Tensor) -> Any:
+    if is_narrow(logit) or is_narrow(target):  # the terms cancel
+        return NotImplemented
+    logit, target = torch.broadcast_tensors(logit, target)
+    scratch = torch.ge(logit, 0, out=torch.empty_like(logit))
+    loss = (scratch - target).mul_(logit)
+    loss += torch.abs(logit, out=scratch).neg_().exp_().log1p_()
+    return loss if all_finite(loss) else NotImplemented
+
+
+def native_backward(grad: Tensor, logit: Tensor, target: Tensor, wanted: list[bool]) -> Any:
+    if is_narrow(grad):
+        return NotImplemented
+    grad_logit = logit.expand_as(grad).sigmoid().sub_(target).mul_(grad) if wanted[0] else None
+    return grad_logit, scaled_product(-1, grad, logit) if wanted[1] else None

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,3 +11,20 @@ def forward(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
 def derivative(x: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, ...]:
     chosen = (x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low)
     return tuple(mask.to(x.dtype) for mask in chosen)
+
+
+def native_forward(x: Tensor, low: Tensor, high: Tensor) -> Any:
+    if x.dim() and low.dim() == high.dim() == 0:  # numbers are faster, and rounding them rounds the result alike
+        return torch.clamp(x, low.to(x.dtype).item(), high.to(x.dtype).item())
+    return torch.clamp(x, low, high) if x.dtype == low.dtype == high.dtype else NotImplemented
+
+
+def native_backward(grad: Tensor, x: Tensor, low: Tensor, high: Tensor, wanted: list[bool]) -> Any:
+    if not x.dtype == low.dtype == high.dtype:
+        return NotImplemented
+    x = x.expand_as(grad)
+    return (
+        grad.where((x >= low).logical_and_(x <= high), 0) if wanted[0] else None,
+        grad.where((x < low).logical_and_(low < high), 0) if wanted[1] else None,
+        grad.where((x > high).logical_or_(high < low), 0) if wanted[2] else None,
+    )

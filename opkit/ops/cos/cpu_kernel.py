@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,3 +10,12 @@ def forward(x: Tensor) -> Tensor:
 
 def derivative(x: Tensor) -> Tensor:
     return -torch.sin(x)
+
+
+native_forward = forward
+
+
+def native_backward(grad: Tensor, x: Tensor, wanted: list[bool]) -> Any:
+    if grad.dtype == torch.float16:  # the slope could leave its narrow range
+        return NotImplemented
+    return x.sin().neg_().mul_(grad)

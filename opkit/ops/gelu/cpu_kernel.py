@@ -1,7 +1,10 @@
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from opkit.core.reference.arithmetic import all_finite
 
 _SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -25,3 +28,13 @@ def derivative(x: Tensor, approximate: str) -> Tensor:
     if approximate == "tanh":
         return phi + x * phi * (1 - phi) * 2 * _SCALE * (1 + 3 * _CUBIC * x**2)
     return phi + x * torch.exp(-0.5 * x**2) / math.sqrt(2 * math.pi)
+
+
+def native_forward(x: Tensor, approximate: str) -> Any:
+    y = torch.nn.functional.gelu(x, approximate=approximate)
+    return y if all_finite(y) else NotImplemented  # torch gives NaN for some huge values
+
+
+def native_backward(grad: Tensor, x: Tensor, approximate: str, wanted: list[bool]) -> Any:
+    grad_x = torch.ops.aten.gelu_backward.default(grad, x, approximate=approximate)
+    return grad_x if all_finite(grad_x) else NotImplemented

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,3 +10,10 @@ def forward(x: Tensor) -> Tensor:
 
 def derivative(x: Tensor) -> Tensor:
     return 1 / x
+
+
+native_forward = forward
+
+
+def native_backward(grad: Tensor, x: Tensor, wanted: list[bool]) -> Any:
+    return grad / x

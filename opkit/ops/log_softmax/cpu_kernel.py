@@ -1,5 +1,10 @@
+from typing import Any
+
+import torch
 from torch import Tensor
 
+from opkit.backends.torch_private import log_softmax_backward
+from opkit.core.reference.arithmetic import is_narrow
 from opkit.ops.softmax.cpu_kernel import row_max
 
 
@@ -10,3 +15,11 @@ def forward(x: Tensor) -> Tensor:
 
 def backward(grad_y: Tensor, y: Tensor) -> Tensor:
     return grad_y - y.exp() * grad_y.sum(-1, keepdim=True)
+
+
+def native_forward(x: Tensor, dim: int) -> Any:
+    return NotImplemented if is_narrow(x) else torch.log_softmax(x, dim)  # in 16 bits torch rounds the sum
+
+
+def native_backward(grad: Tensor, y: Tensor, dim: int, wanted: list[bool]) -> Any:
+    return log_softmax_backward(grad, y, dim, y.dtype)

@@ -1,3 +1,5 @@
+from typing import Any
+
 from torch import Tensor
 
 
@@ -7,3 +9,7 @@ def forward(x: Tensor) -> Tensor:
 
 def backward(grad_y: Tensor, width: int) -> Tensor:
     return grad_y / width
+
+
+def native_forward(x: Tensor, dim: int) -> Any:
+    return x.mean(dim)

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,3 +10,11 @@ def forward(x: Tensor, nan: float, posinf: float, neginf: float) -> Tensor:
 
 def derivative(x: Tensor, nan: float, posinf: float, neginf: float) -> Tensor:
     return x.isfinite().to(x.dtype)
+
+
+def native_forward(x: Tensor, nan: float, posinf: float, neginf: float) -> Any:
+    return forward(x, nan, posinf, neginf)
+
+
+def native_backward(grad: Tensor, x: Tensor, nan: float, posinf: float, neginf: float, wanted: list[bool]) -> Any:
+    return (x - x).eq_(0).mul_(grad)

@@ -1,3 +1,5 @@
+from typing import Any
+
 from torch import Tensor
 
 
@@ -7,3 +9,10 @@ def forward(x: Tensor) -> Tensor:
 
 def derivative() -> float:
     return -1.0
+
+
+native_forward = forward
+
+
+def native_backward(grad: Tensor, wanted: list[bool]) -> Any:
+    return -grad

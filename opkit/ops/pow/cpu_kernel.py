@@ -1,5 +1,9 @@
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from opkit.core.reference.arithmetic import fits, is_narrow, scaled_product
 
 
 def forward(x: Tensor, exponent: float) -> Tensor:
@@ -8,3 +12,18 @@ def forward(x: Tensor, exponent: float) -> Tensor:
 
 def derivative(x: Tensor, exponent: float) -> Tensor:
     return exponent * x ** (exponent - 1) if exponent != 0 else torch.zeros_like(x)
+
+
+def _in_one_step(x: Tensor, exponent: float) -> bool:
+    """In 16 bits torch rounds the exponent, and takes some powers in two steps. In fp16 its infinities differ."""
+    return not is_narrow(x) or (x.dtype == torch.bfloat16 and fits(exponent, x) and exponent not in (3, -2))
+
+
+def native_forward(x: Tensor, exponent: float) -> Any:
+    return x**exponent if _in_one_step(x, exponent) or (x.dtype == torch.bfloat16 and exponent == 3) else NotImplemented
+
+
+def native_backward(grad: Tensor, x: Tensor, exponent: float, wanted: list[bool]) -> Any:
+    if exponent == 0 or not _in_one_step(x, exponent - 1):
+        return NotImplemented
+    return scaled_product(exponent, grad, x ** (exponent - 1))

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,3 +10,7 @@ def forward(x: Tensor, y: Tensor, rounding_mode: str) -> Tensor:
 
 def derivative(rounding_mode: str) -> tuple[float, float]:
     return 0.0, 0.0
+
+
+def native_backward(grad: Tensor, rounding_mode: str, wanted: list[bool]) -> Any:
+    return [torch.zeros_like(grad) if each else None for each in wanted]

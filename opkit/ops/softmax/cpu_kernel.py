@@ -1,4 +1,9 @@
+from typing import Any
+
+import torch
 from torch import Tensor
+
+from opkit.backends.torch_private import softmax_backward
 
 
 def row_max(x: Tensor) -> Tensor:
@@ -13,3 +18,11 @@ def forward(x: Tensor) -> Tensor:
 
 def backward(grad_y: Tensor, y: Tensor) -> Tensor:
     return y * (grad_y - (grad_y * y).sum(-1, keepdim=True))
+
+
+def native_forward(x: Tensor, dim: int) -> Any:
+    return torch.softmax(x, dim)
+
+
+def native_backward(grad: Tensor, y: Tensor, dim: int, wanted: list[bool]) -> Any:
+    return softmax_backward(grad, y, dim, y.dtype)

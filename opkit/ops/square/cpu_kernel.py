@@ -1,5 +1,9 @@
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from opkit.core.reference.arithmetic import scaled_product
 
 
 def forward(x: Tensor) -> Tensor:
@@ -8,3 +12,10 @@ def forward(x: Tensor) -> Tensor:
 
 def derivative(x: Tensor) -> Tensor:
     return 2 * x
+
+
+native_forward = forward
+
+
+def native_backward(grad: Tensor, x: Tensor, wanted: list[bool]) -> Any:
+    return scaled_product(2, grad, x)

@@ -1,4 +1,8 @@
+from typing import Any
+
 from torch import Tensor
+
+from opkit.core.reference.arithmetic import is_narrow
 
 
 def forward(x: Tensor) -> Tensor:
@@ -7,3 +11,9 @@ def forward(x: Tensor) -> Tensor:
 
 def backward(grad_y: Tensor) -> Tensor:
     return grad_y
+
+
+def native_forward(x: Tensor, dim: int) -> Any:
+    if is_narrow(x) and x.numel() == x.shape[dim]:  # torch would round each thread's part of a lone row
+        return NotImplemented
+    return x.sum(dim)

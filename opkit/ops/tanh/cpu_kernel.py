@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,3 +10,10 @@ def forward(x: Tensor) -> Tensor:
 
 def derivative(y: Tensor) -> Tensor:
     return 1 - y * y
+
+
+native_forward = forward
+
+
+def native_backward(grad: Tensor, y: Tensor, wanted: list[bool]) -> Any:
+    return torch.ops.aten.tanh_backward.default(grad, y)

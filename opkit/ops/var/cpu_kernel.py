@@ -1,4 +1,8 @@
+from typing import Any
+
 from torch import Tensor
+
+from opkit.core.reference.arithmetic import is_narrow
 
 
 def forward(x: Tensor, correction: float) -> tuple[Tensor, Tensor]:
@@ -8,3 +12,15 @@ def forward(x: Tensor, correction: float) -> tuple[Tensor, Tensor]:
 
 def backward(grad_y: Tensor, x: Tensor, correction: float) -> Tensor:
     return 2 * grad_y / max(x.shape[-1] - correction, 0) * (x - x.mean(-1, keepdim=True))
+
+
+def native_forward(x: Tensor, correction: float, dim: int) -> Any:
+    if is_narrow(x):
+        return NotImplemented
+    mean = x.mean(dim)
+    return (x - mean.unsqueeze(dim)).square_().sum(dim) / max(x.shape[dim] - correction, 0), mean
+
+
+def native_backward(grad: Tensor, x: Tensor, mean: Tensor, correction: float, dim: int, wanted: list[bool]) -> Any:
+    scale = 2 * grad.to(mean.dtype) / max(x.shape[dim] - correction, 0)
+    return x.to(mean.dtype, copy=True).sub_(mean.unsqueeze(dim)).mul_(scale.unsqueeze(dim))
