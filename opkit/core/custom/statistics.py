@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from opkit.core import reference
 from opkit.core.binding import Binding, Node
 from opkit.core.custom import batching
 
@@ -22,6 +23,10 @@ class BindingWithStatistics(Binding):
 
     def _form(self) -> tuple[str, Sequence[str], type[Node]]:
         return f"{self.op.name}_with_statistics", (*self.op.outputs, *self.op.statistics), _NodeWithStatistics
+
+    def _run_all(self, *args: Any) -> list[Tensor]:
+        with reference.formula_only():  # those of native_forward serve native_backward alone
+            return super()._run_all(*args)
 
     def _run(self, *args: Any) -> Any:
         return tuple(self._run_all(*args))
