@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,6 +78,92 @@ def test_batches(device):
 def test_far_apart_clusters(device):
     centers = torch.tensor([[0, 0, 0], [1e6, 0, 0], [0, -1e12, 1e9], [3e38, 0, -3e38]], device=device)
     assert_as_brute_force((centers[:, None] + torch.randn(4, 30, 3, device=device)).flatten(0, 1), 0.7)
+
+
+HUGE_BOXES = {
+    "cube of 1e14": [[1e14, 0, 0], [0, 1e14, 0], [0, 0, 1e14]],
+    "cube of 3e38": [[3e38, 0, 0], [0, 3e38, 0], [0, 0, 3e38]],
+    "slab of 1e9": [[6.0, 0, 0], [0, 6, 0], [0, 0, 1e9]],
+    "slab of 1e30": [[6.0, 0, 0], [0, 6, 0], [0, 0, 1e30]],
+    "tilted wire": [[1e30, 0, 0], [2, 3, 0], [-1, 1.5, 4]],
+    "triclinic": [[1e20, 0, 0], [-4e19, 1e20, 0], [5e19, 3e19, 1e20]],
+    "steep": [[1e30, 0, 0], [4e29, 4, 0], [0, 0, 3]],
+}
+both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+
+
+@both_precisions
+@pytest.mark.parametrize("box", HUGE_BOXES)
+def test_a_huge_box(device, box, dtype):
+    """Negative coordinates wrap to the box's far side."""
+    positions = 6 * torch.rand(100, 3, device=device, dtype=dtype) - 3
+    assert_as_brute_force(positions, 1.5, torch.tensor(HUGE_BOXES[box], device=device, dtype=dtype))
+
+
+@both_precisions
+@pytest.mark.parametrize("sides", [(1e14, 1e14, 1e14), (6, 6, 1e9), (6, 6, 1e30)], ids=str)
+def test_a_huge_side_gives_the_pairs_of_a_side_of_100(device, sides, dtype):
+    positions = 6 * torch.rand(300, 3, device=device, dtype=dtype)
+    box = positions.new_tensor(sides).diag()
+    assert listed(*pairs_of(positions, 1.5, 4000, box, True)) == brute_force(positions, 1.5, box.clamp(max=100))
+
+
+@both_precisions
+@pytest.mark.parametrize("side", [1e9, 1e30])
+def test_a_huge_side_leaves_the_cells_small(monkeypatch, side, dtype):
+    tried, are_close = [], cells.are_close
+    monkeypatch.setattr(cells, "are_close", lambda *args: tried.append(len(args[1])) or are_close(*args))
+    positions = 20 * torch.rand(2000, 3, dtype=dtype) - 10
+    count = pairs_of(positions, 1.5, 1, positions.new_tensor([20, 20, side]).diag())[3]
+    assert count < sum(tried) < 20 * count  # 27 cells hold 6.4 times the volume of a ball that one spans
+
+
+@both_precisions
+@pytest.mark.parametrize("box", [None, "triclinic"])
+def test_clusters_where_coordinates_are_coarse(device, box, dtype):
+    """From where fp64 rounds a cell's index, to where neighbouring numbers lie cutoffs apart."""
+    centers = torch.tensor([[1e14, 0, 0], [0, -2e15, 0], [0, 3e15, 7e15], [-1.5 * 2**54, 0, 0], [0, 0, 1e19]])
+    positions = (centers.double()[:, None] + 2 * torch.randn(5, 40, 3).double()).flatten(0, 1).to(device, dtype)
+    assert_as_brute_force(positions, 1.5, box and positions.new_tensor(HUGE_BOXES[box]))
+
+
+@pytest.mark.parametrize(("dtype", "side"), [(torch.float32, 1e6), (torch.float64, 1e14)], ids=str)
+def test_pairs_across_the_faces_of_a_huge_box(device, dtype, side):
+    positions = (2 * torch.randn(150, 3, device=device, dtype=dtype)) % side
+    assert_as_brute_force(positions, 1.5, positions.new_tensor([side] * 3).diag())
+
+
+@both_precisions
+def test_atoms_far_outside_the_box_disturb_no_others(device, dtype):
+    """Their own nearest images are mostly rounding, but a pair that is listed lies within the cutoff."""
+    positions, box = 3 * torch.randn(130, 3, device=device, dtype=dtype), box_of("triclinic", device, dtype)
+    positions[100:] *= torch.logspace(4, 37, 30, device=device)[:, None]
+    found = listed(*pairs_of(positions, 1.5, 2000, box, True))
+    assert brute_force(positions[:100], 1.5, box).items() <= found.items() <= brute_force(positions, 1.5, box).items()
+
+
+@pytest.mark.parametrize("box", ["open", "smallest"])
+@pytest.mark.parametrize(
+    ("dtype", "power"),
+    [(torch.float32, p) for p in (-140, -55, 55, 64, 120)] + [(torch.float64, p) for p in (-1060, -500, 500, 1000)],
+    ids=str,
+)
+def test_any_unit_of_length(device, box, dtype, power):
+    """At the outer powers the formula's squares underflow or overflow. Atoms 0 and 1 are a pair all the same."""
+    unit = 2.0**power
+    positions = unit * torch.randn(70, 3, device=device, dtype=dtype)
+    positions[1] = positions[0]
+    box = None if box == "open" else unit * box_of(box, device, dtype)
+    assert_as_brute_force(positions, 1.5 * unit, box)
+
+
+def test_the_limits_of_fp64_and_of_batch_ids(device):
+    positions = torch.randn(80, 3, device=device, dtype=torch.float64)
+    batch = torch.tensor([-(2**63), 2**63 - 1, 2**53, 2**53 + 1], device=device).repeat(20)
+    assert_as_brute_force(positions, 1.5, positions.new_tensor([1.7e308] * 3).diag(), batch)
+    assert_as_brute_force(positions, 1.797e308, None, batch)
+    positions[:40, 0], positions[40:, 0], positions[:, 1:] = 1e308, -1e308, 1e-10 * positions[:, 1:]
+    assert_as_brute_force(positions, 1e-10, None, batch)
 
 
 @pytest.mark.parametrize("box", ["open", "triclinic"])
@@ -160,6 +247,16 @@ def test_a_bad_box(kernel_device, box, rule, room):
         pairs_of(positions, 3.0, room, box, check_errors=True)
     with opkit.backend("auto"), pytest.raises(InputError, match=rule):
         pairs_of(positions.cpu(), 3.0, room, box.cpu())
+
+
+@pytest.mark.parametrize(("side", "capacity", "complete"), [(9.0, 6, True), (9.0, 5, False), (7.0, 6, False)])
+def test_the_documented_test_catches_overflow_and_a_bad_box(kernel_device, side, capacity, complete):
+    documented = "0 <= count.item() <= capacity"
+    assert documented in (Path(__file__).parents[2] / "docs/neighbors.md").read_text()
+    positions, box = torch.rand(4, 3, device=kernel_device), side * torch.eye(3, device=kernel_device)
+    count = pairs_of(positions, 4.0, capacity, box)[3]
+    assert eval(documented, {"count": count, "capacity": capacity}) == complete
+    assert count == (-1 if side == 7 else 6)
 
 
 def test_gradients_to_second_order_reach_positions_and_the_box(device):

@@ -6,10 +6,14 @@
 
 namespace neighbors {
 
-// Whole numbers as doubles, which no position overflows.
+// An axis with more cells than this, or with no box, wraps around here. No atom's cell lies that far from the origin.
+constexpr int64 most_cells = int64(1) << 62;
+// From this many cutoffs on, a coordinate is over a cutoff from every other number.
+constexpr double isolated = 0x1p54;
+
 struct alignas(16) Cell {
-  double at[3];
-  int64 batch;
+  int64 at[3];
+  int64 batch;  // mixed with the isolated coordinates, which the atoms of a pair must share too
 
   OPKIT_INLINE bool operator==(const Cell& other) const {
     return (at[0] == other.at[0]) & (at[1] == other.at[1]) & (at[2] == other.at[2]) & (batch == other.batch);
@@ -19,7 +23,7 @@ struct alignas(16) Cell {
     unsigned bits = unsigned(batch) ^ unsigned(batch >> 32);
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
-      bits = (bits + __double2hiint(at[k]) + __double2loint(at[k]) * 0x2c1b3c6du) * 0x9e3779b1u;
+      bits = (bits + unsigned(at[k]) + unsigned(at[k] >> 32) * 0x2c1b3c6du) * 0x9e3779b1u;
       bits ^= bits >> 15;
     }
     return bits * 0x85ebca6bu;
@@ -32,60 +36,104 @@ struct alignas(16) Placed {
   int atom;
 };
 
+// cells.py has the same cells.
 struct Grid {
-  double counts[3], to_cells[3][3];
-  float edges[3][3];          // of a cell, in cutoffs
-  float surely_in, maybe_in;  // squared distances between which the exact formula decides
+  int64 counts[3];
+  double to_cells[3][3];
+  double isolated_from, strays_from;  // a stray lies so far out that the formula's rounding exceeds the doubt
+  float edges[3][3];                  // of a cell, in cutoffs
+  float surely_in, maybe_in;          // squared distances between which the exact formula decides
   Space space;
   bool valid;
+  bool blind;  // fp32 offsets cannot judge a pair, so all are 0 and the formula judges every candidate
 
   OPKIT_INLINE void measure(const Space& given, Real cutoff) {
+    constexpr bool single = sizeof(Real) == 4;
+    // The formula's squares underflow and overflow beyond these lengths.
+    constexpr double shortest = single ? 0x1p-62 : 0x1p-510, longest = single ? 0x1p62 : 0x1p510;
+    constexpr double rounding = single ? 0x1p-22 : 0x1p-49;
     const bool periodic = given.periodic;
+    const double unit = fmax(double(cutoff), shortest), per_unit = 1 / unit;
     space = given, valid = given.is_valid(cutoff);
     double m[3][3], doubt = 1e-3;
 #pragma unroll
     for (int i = 0; i < 9; ++i) {
       m[i / 3][i % 3] = periodic ? given.box[i / 3][i % 3] : i % 4 == 0;
-      if (periodic) doubt += 0x1p-22 * fabs(m[i / 3][i % 3]) / cutoff;  // an image's rounding grows with the box
+      if (periodic) doubt += rounding * fabs(m[i / 3][i % 3]) * per_unit;  // an image's rounding grows with the box
     }
-    const double x = 1 / m[0][0], y = 1 / m[1][1], z = 1 / m[2][2], width = cutoff * (1 + 2 * doubt);
-    const double inverse[3][3] = {
-        {x, 0, 0}, {-m[1][0] * x * y, y, 0}, {(m[1][0] * m[2][1] * y - m[2][0]) * x * z, -m[2][1] * y * z, z}};
+    doubt = fmin(doubt, 0.125);  // or a huge box would have huge cells
+    isolated_from = isolated * unit, strays_from = periodic ? doubt / rounding * unit : isolated_from;
+    // The box's inverse, with each column scaled to a diagonal of 1 so that no side's length overflows it.
+    const double b_x = m[1][0] / m[1][1], width = unit * (1 + 2 * doubt);
+    const double normals[3][3] = {{1, 0, 0}, {-b_x, 1, 0}, {(b_x * m[2][1] - m[2][0]) / m[2][2], -m[2][1] / m[2][2], 1}};
+    bool usable = shortest <= cutoff && cutoff <= longest;
+    double steps[3];  // a cell's length along each axis
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
-      const double height =
-          rsqrt(inverse[0][k] * inverse[0][k] + inverse[1][k] * inverse[1][k] + inverse[2][k] * inverse[2][k]);
-      counts[k] = periodic ? fmax(floor(height / width), 1.0) : 1 / width;
-      const double to_edge = 1 / (counts[k] * cutoff);
+      const double least =
+          width * sqrt(normals[0][k] * normals[0][k] + normals[1][k] * normals[1][k] + normals[2][k] * normals[2][k]);
+      const double count = periodic ? fmin(fmax(floor(m[k][k] / least), 1.0), double(most_cells)) : most_cells;
+      counts[k] = int64(count), steps[k] = count < most_cells ? m[k][k] / count : least;
+      const double to_edge = steps[k] / m[k][k] * per_unit;
 #pragma unroll
-      for (int j = 0; j < 3; ++j) to_cells[j][k] = inverse[j][k] * counts[k], edges[k][j] = m[k][j] * to_edge;
+      for (int j = 0; j < 3; ++j) {
+        edges[k][j] = m[k][j] * to_edge;
+        usable &= fabs(edges[k][j]) < 512;  // a steep tilt makes cells too long for fp32
+      }
     }
-    surely_in = doubt < 1 ? (1 - doubt) * (1 - doubt) : -1, maybe_in = (1 + doubt) * (1 + doubt);
+#pragma unroll
+    for (int k = 0; k < 3; ++k) {
+      const double per_step = 1 / steps[k];
+#pragma unroll
+      for (int j = 0; j < 3; ++j) {
+        to_cells[j][k] = usable || counts[k] > 1 ? normals[j][k] * per_step : 0;
+        if (!usable) edges[k][j] = 0;
+      }
+    }
+    blind = !usable, surely_in = usable ? (1 - doubt) * (1 - doubt) : -1, maybe_in = (1 + doubt) * (1 + doubt);
   }
 
   // False for an atom that is in no pair.
   OPKIT_INLINE bool locate(const Point& point, AnyView<1> batch, int atom, Cell& cell, Placed& placed) const {
-    const double position[3] = {point[0], point[1], point[2]};
-    bool finite = valid;
+    double position[3] = {point[0], point[1], point[2]};
+    if (!valid) return false;
     cell.batch = batch ? batch.load<int64>(atom) : 0, placed = {{}, atom};
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
-      // Round coordinates are kept off the cells' faces, where the least change would reorder the list.
-      const double along =
-          0.381966 + position[0] * to_cells[0][k] + position[1] * to_cells[1][k] + position[2] * to_cells[2][k];
-      double whole = floor(along);
-      finite &= fabs(along) < infinity<double>();
-#pragma unroll
-      for (int j = 0; j < 3; ++j) placed.offset[j] += float(along - whole) * edges[k][j];
-      if (space.periodic && (whole < 0 || whole >= counts[k])) whole = wrapped(fmod(whole, counts[k]), k);
-      cell.at[k] = whole == 0 ? 0 : whole;  // -0 would have another hash
+      if (fabs(position[k]) < isolated_from) continue;
+      if (!(fabs(position[k]) < infinity<double>())) return false;
+      const unsigned long long bits = cell.batch ^ __double_as_longlong(position[k]);
+      cell.batch = (bits ^ bits >> 32) * 0x9e3779b97f4a7c15ull + k, position[k] = 0;
     }
-    return finite;
+#pragma unroll
+    for (int k = 0; k < 3; ++k) {
+      // Each product's whole part is set aside, so the fraction is as precise wherever the atom lies.
+      int64 whole = 0;
+      double fraction = 0.381966;  // keeps round coordinates off the faces, where the least change reorders the list
+#pragma unroll
+      for (int j = k; j < 3; ++j) {
+        const int64 part = int64(position[j] * to_cells[j][k]);
+        whole += part, fraction += fma(position[j], to_cells[j][k], -double(part));
+      }
+      const double carry = floor(fraction);
+#pragma unroll
+      for (int j = 0; j < 3; ++j) placed.offset[j] += float(fraction - carry) * edges[k][j];
+      whole = wrapped(whole + int64(carry), k);
+      cell.at[k] = whole < 0 || whole >= counts[k] ? wrapped(whole % counts[k], k) : whole;
+    }
+    return true;
   }
 
-  OPKIT_INLINE double wrapped(double whole, int k) const {
-    return !space.periodic ? whole : whole < 0 ? whole + counts[k] : whole >= counts[k] ? whole - counts[k] : whole;
+  OPKIT_INLINE bool is_stray(const Point& point) const {
+    return fabs(point[0]) + fabs(point[1]) + fabs(point[2]) >= strays_from;
   }
+
+  OPKIT_INLINE int64 wrapped(int64 whole, int k) const {
+    return whole < 0 ? whole + counts[k] : whole >= counts[k] ? whole - counts[k] : whole;
+  }
+
+  // Whether a step of -1, 0 or 1 cells leads where another does. Only offsets can tell the two images apart.
+  OPKIT_INLINE bool repeats(int step, int k) const { return blind && (step + 3) % 3 >= counts[k]; }
 };
 
 // Open addressing, at most half full. A slot is owned by the first atom of a cell to arrive.

@@ -14,7 +14,7 @@ FORWARD = "neighbor_pairs_search"  # the longest of several
 BACKWARD = "neighbor_pairs_backward"
 
 THREADS, SEARCH_THREADS = 256, 128
-GRID_BYTES = 256
+GRID_BYTES = 512
 TEAM_SIZES = (32, 8, 4)  # the largest that gives this many warps to a multiprocessor
 TEAMS_PER_MULTIPROCESSOR = 32
 NOTED_SHARES = 3  # the first search notes this many times an atom's share of the list, so a second is rarely needed
@@ -27,8 +27,10 @@ _TEAMS = pointers("teams team_count")
 _NOTES = {**pointers("found notes"), "noted": int32}
 _LISTS = {**pointers("indices deltas distances"), "room": int64, "count": pointer}
 KERNELS = {
-    "neighbor_pairs_insert": {**_SYSTEM, "atoms": int32, **_TABLE, **pointers("grid cells points placed homes")},
-    "neighbor_pairs_group": {**pointers("homes ends"), "atoms": int32, **pointers("grouped found")},
+    "neighbor_pairs_insert": (
+        {**_SYSTEM, "atoms": int32, **_TABLE, **pointers("grid cells points placed homes any_stray")}
+    ),
+    "neighbor_pairs_group": {**pointers("homes ends"), "atoms": int32, **pointers("grouped found any_stray grid")},
     "neighbor_pairs_sort": (
         {**pointers("homes ends"), "slots": int64, **pointers("grouped placed sorted"), "team_size": int32, **_TEAMS}
     ),
@@ -55,7 +57,8 @@ def _cell_list(gpu: Gpu, t: Call, lists: tuple[Any, ...]) -> None:
     wanted = TEAMS_PER_MULTIPROCESSOR * gpu.limits.multiprocessors
     team_size = next((size for size in TEAM_SIZES if atoms >= size * wanted), TEAM_SIZES[-1])
     noted = min(ceil_div(NOTED_SHARES * room, 8 * max(atoms, 1)) * 8, atoms)  # whole sectors
-    owners, sizes, team_count = gpu.scratch(2 * slots + 1, torch.int32, zero=True).split_with_sizes([slots, slots, 1])
+    zeros = gpu.scratch(2 * slots + 2, torch.int32, zero=True)
+    owners, sizes, team_count, any_stray = zeros.split_with_sizes([slots, slots, 1, 1])
     grid, found = gpu.scratch(GRID_BYTES, torch.uint8), gpu.scratch(atoms, torch.int64)
     cells, points, placed, homes, grouped, ordered, teams, notes = (
         gpu.scratch(atoms * size, torch.uint8) for size in (32, 4 * gpu.real.itemsize, 16, 8, 4, 16, 8, 4 * noted)
@@ -66,9 +69,9 @@ def _cell_list(gpu: Gpu, t: Call, lists: tuple[Any, ...]) -> None:
 
     system, table = (t.positions, t.box_vectors, t.batch, t.cutoff), (owners, sizes, slots)
     # Each block first works out the grid, so there are no more than run at once.
-    launch("insert", _blocks(gpu, atoms, 3), *system, atoms, *table, grid, cells, points, placed, homes)
+    launch("insert", _blocks(gpu, atoms, 3), *system, atoms, *table, grid, cells, points, placed, homes, any_stray)
     sizes.cumsum_(0)
-    launch("group", ceil_div(atoms, THREADS), homes, sizes, atoms, grouped, found)
+    launch("group", ceil_div(atoms, THREADS), homes, sizes, atoms, grouped, found, any_stray, grid)
     launch(
         "sort", ceil_div(atoms, THREADS), homes, sizes, slots, grouped, placed, ordered, team_size, teams, team_count
     )

@@ -79,7 +79,7 @@ def neighbor_pairs(
         max_num_pairs: P. The pairs come first, and the count is the true one even if they do not fit. With -1, P is
             A (A - 1) / 2 and the pair (i, j) has the slot i (i - 1) / 2 + j.
         box_vectors: a periodic box [3, 3]: lower-triangular, reduced, and at least two cutoffs wide. On a GPU a bad one
-            gives the count -1.
+            gives the count -1 and no pairs, so the list is complete only if `0 <= count <= P`: test both ends.
         check_errors: wait for the GPU, and raise for a bad box or too many pairs.
         batch: an integer for each atom. Only atoms with the same one are paired.
 

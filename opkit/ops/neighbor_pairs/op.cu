@@ -3,7 +3,7 @@
 using namespace neighbors;
 
 constexpr unsigned no_slot = ~0u;
-static_assert(sizeof(Grid) <= 256, "GRID_BYTES in cuda_kernel.py");
+static_assert(sizeof(Grid) <= 512, "GRID_BYTES in cuda_kernel.py");
 
 OPKIT_INLINE int64 thread_index() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 OPKIT_INLINE int64 thread_count() { return int64(gridDim.x) * blockDim.x; }
@@ -11,7 +11,7 @@ OPKIT_INLINE int64 thread_count() { return int64(gridDim.x) * blockDim.x; }
 // Finds each atom's slot, and gives it some rank among that slot's atoms.
 OPKIT_KERNEL(neighbor_pairs_insert)
 (View<const Storage, 2> positions, AnyView<2> box, AnyView<1> batch, Real cutoff, int atoms, int* owners, int* sizes,
- int64 slots, Grid* stored_grid, Cell* cells, Point* points, Placed* placed, uint2* homes) {
+ int64 slots, Grid* stored_grid, Cell* cells, Point* points, Placed* placed, uint2* homes, int* any_stray) {
   __shared__ Grid grid;
   if (threadIdx.x == 0) {
     grid.measure(Space::of(box), cutoff);
@@ -28,6 +28,7 @@ OPKIT_KERNEL(neighbor_pairs_insert)
       continue;
     }
     cells[atom] = cell, placed[atom] = own;
+    if (grid.is_stray(point)) atomicOr(any_stray, 1);
     const unsigned slot = Table{owners, sizes, unsigned(slots)}.probe(cell, [&](unsigned slot) {
       const int owner = atomicCAS(owners + slot, 0, int(atom) + 1) - 1;
       Cell owned;  // worked out again, as the owner may not have stored it yet
@@ -37,8 +38,10 @@ OPKIT_KERNEL(neighbor_pairs_insert)
   }
 }
 
-OPKIT_KERNEL(neighbor_pairs_group)(const uint2* homes, const int* ends, int atoms, int* grouped, int64* found) {
+OPKIT_KERNEL(neighbor_pairs_group)
+(const uint2* homes, const int* ends, int atoms, int* grouped, int64* found, const int* any_stray, Grid* grid) {
   const int64 atom = thread_index();
+  if (atom == 0 && *any_stray) grid->surely_in = -1;  // so that no listed distance exceeds the cutoff
   if (atom >= atoms) return;
   if (homes[atom].x == no_slot)
     found[atom] = 0;

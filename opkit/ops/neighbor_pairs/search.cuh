@@ -34,13 +34,15 @@ struct Candidates {
 
   OPKIT_INLINE Candidates(const Grid& grid, const Table& table, const Cell* cells, Cell cell) {
     const int lane = threadIdx.x % warp_size, steps[3] = {lane % 3 - 1, lane / 3 % 3 - 1, lane / 9 - 1};
+    bool visits = lane < 27;
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
       cell.at[k] = grid.wrapped(cell.at[k] + steps[k], k);
+      visits &= !grid.repeats(steps[k], k);
       shift[k] = steps[0] * grid.edges[0][k] + steps[1] * grid.edges[1][k] + steps[2] * grid.edges[2][k];
     }
     int start = 0, stop = 0;
-    if (lane < 27)
+    if (visits)
       table.probe(cell, [&](unsigned slot) {
         const int owner = table.owners[slot];
         start = table.start(slot), stop = table.sizes[slot];
@@ -68,11 +70,11 @@ struct Candidates {
 
 // For a pair near the cutoff, which is rare, so one copy of this serves all. Another image of the same atom is at least
 // two cutoffs from the offset (x, y, z), and is judged where it is met.
-__device__ __noinline__ static bool is_close(const Space& space, const Point* points, Real cutoff, int first,
-                                             int second, float x, float y, float z) {
-  const Separation s = space.between(points[first], points[second]);
+__device__ __noinline__ static bool is_close(const Grid& grid, const Point* points, Real cutoff, int first, int second,
+                                             float x, float y, float z) {
+  const Separation s = grid.space.between(points[first], points[second]);
   x -= s.delta[0] / cutoff, y -= s.delta[1] / cutoff, z -= s.delta[2] / cutoff;
-  return s.distance <= cutoff && x * x + y * y + z * z < 1;
+  return s.distance <= cutoff && (grid.blind || x * x + y * y + z * z < 1);
 }
 
 struct Search {
@@ -117,7 +119,7 @@ struct Search {
 #pragma unroll
           for (int i = 0; i < lane_candidates; ++i)
             if (squares[i] > surely_in && squares[i] <= maybe_in &&
-                !is_close(grid.space, points, cutoff, own.atom, others[i].atom, along(i, 0), along(i, 1), along(i, 2)))
+                !is_close(grid, points, cutoff, own.atom, others[i].atom, along(i, 0), along(i, 1), along(i, 2)))
               squares[i] = infinity<float>();
         }
         int count = __shfl_sync(~0u, found, m);
