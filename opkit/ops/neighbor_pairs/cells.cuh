@@ -43,6 +43,7 @@ struct Grid {
   double isolated_from, strays_from;  // a stray lies so far out that the formula's rounding exceeds the doubt
   float edges[3][3];                  // of a cell, in cutoffs
   float surely_in, maybe_in;          // squared distances between which the exact formula decides
+  unsigned visited;                   // a bit for each of the 27 cells around, with x as the fastest axis
   Space space;
   bool valid;
   bool blind;  // fp32 offsets cannot judge a pair, so all are 0 and the formula judges every candidate
@@ -90,6 +91,14 @@ struct Grid {
         if (!usable) edges[k][j] = 0;
       }
     }
+    // With under 3 cells on an axis, two steps lead to the same cell, and only offsets can tell the images apart.
+    constexpr unsigned backwards[3] = {0111111111, 0007007007, 0000000777};
+    visited = 0777777777;
+#pragma unroll
+    for (int k = 0; k < 3; ++k) {
+      if (!usable && counts[k] < 3) visited &= ~backwards[k];
+      if (!usable && counts[k] < 2) visited &= ~(backwards[k] << (k == 0 ? 2 : k == 1 ? 6 : 18));
+    }
     blind = !usable, surely_in = usable ? (1 - doubt) * (1 - doubt) : -1, maybe_in = (1 + doubt) * (1 + doubt);
   }
 
@@ -131,9 +140,6 @@ struct Grid {
   OPKIT_INLINE int64 wrapped(int64 whole, int k) const {
     return whole < 0 ? whole + counts[k] : whole >= counts[k] ? whole - counts[k] : whole;
   }
-
-  // Whether a step of -1, 0 or 1 cells leads where another does. Only offsets can tell the two images apart.
-  OPKIT_INLINE bool repeats(int step, int k) const { return blind && (step + 3) % 3 >= counts[k]; }
 };
 
 // Open addressing, at most half full. A slot is owned by the first atom of a cell to arrive.

@@ -4,12 +4,18 @@ from torch.nn.functional import pad
 
 from opkit.ops.neighbor_pairs import cells, geometry
 
-# Up to this many atoms all pairs are tried. No shape then depends on the values, so vmap works over torch.func.
+# Up to this many atoms all pairs are tried. No shape then depends on the values, so vmap works over torch.func,
+# and a traced graph is right for any number of atoms.
 _FEW_ATOMS = 64
 
 
 def _among_few(positions: Tensor, box: Tensor | None, batch: Tensor | None, cutoff: float) -> Tensor:
-    first, second = pairs = torch.tril_indices(len(positions), len(positions), -1, device=positions.device)
+    """The order is that of torch.tril_indices, which would fix a symbolic size."""
+    atoms = positions.shape[0]
+    slots = torch.arange(atoms * (atoms - 1) // 2, device=positions.device)
+    first = (0.5 + (0.25 + 2 * slots.double()).sqrt()).long()
+    second = slots - first * (first - 1) // 2
+    pairs = torch.stack([first, second])
     kept = geometry.are_close(positions, first, second, box, cutoff)
     return pairs.where(kept if batch is None else kept & (batch[first] == batch[second]), -1)
 
@@ -21,16 +27,16 @@ def _search(
     valid = positions.new_ones((), dtype=torch.bool)
     if box is not None:
         valid = torch.stack(list(geometry.box_rules(box, cutoff).values())).all()
-    if len(positions) <= _FEW_ATOMS:
+    if (atoms := positions.shape[0]) <= _FEW_ATOMS:
         found = _among_few(positions, box, batch, cutoff).where(valid, -1)
         neighbors = found if every_pair else found[:, (found[0] < 0).argsort(stable=True)]
     else:
         found = neighbors = cells.find_pairs(positions, box, batch, cutoff) if valid else valid.new_zeros(2, 0).long()
         if every_pair:
-            neighbors = found.new_full((2, len(positions) * (len(positions) - 1) // 2), -1, dtype=torch.int32)
+            neighbors = found.new_full((2, atoms * (atoms - 1) // 2), -1, dtype=torch.int32)
             neighbors[:, found[0] * (found[0] - 1) // 2 + found[1]] = found.int()
     if not every_pair:
-        neighbors = pad(neighbors[:, :room].int(), (0, max(room - neighbors.shape[1], 0)), value=-1)
+        neighbors = pad(neighbors.int(), (0, room), value=-1).narrow_copy(1, 0, room)  # no branch on which is longer
     return neighbors.int(), (found[0] >= 0).sum(0, keepdim=True).clamp(max=geometry.MOST_PAIRS).where(valid, -1)
 
 
@@ -78,7 +84,7 @@ def backward(
     slopes = grad_distances.masked_fill(distances == 0, 0) / distances.masked_fill(distances == 0, 1)
     forces = grad_deltas.masked_fill(padding[:, None], 0) + slopes[:, None] * deltas
     # Padding adds its zeros to many atoms: on a GPU, atomics at one address would take their turns.
-    slots = torch.arange(len(padding), device=padding.device)
-    first, second = neighbors.where(~padding, slots % (len(positions) + 1))
-    totals = positions.new_zeros(len(positions) + 1, 3).index_add(0, first, forces).index_add(0, second, -forces)
+    slots, rows = torch.arange(padding.shape[0], device=padding.device), positions.shape[0] + 1
+    first, second = neighbors.where(~padding, slots % rows)
+    totals = positions.new_zeros(rows, 3).index_add(0, first, forces).index_add(0, second, -forces)
     return totals[:-1], None if box_vectors is None else -images.mT @ forces, None

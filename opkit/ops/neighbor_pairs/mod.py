@@ -5,11 +5,13 @@ import torch
 from torch import Tensor
 
 from opkit.core import Custom, integers, reals, shaped
+from opkit.core.domains import as_number
+from opkit.core.layout import surely
 from opkit.errors import InputError
 from opkit.ops.neighbor_pairs.geometry import MOST_PAIRS
 from opkit.ops.neighbor_pairs.workloads import WORKLOADS, in_order
 
-_ROOM, _CUTOFF = integers(1, MOST_PAIRS), reals()
+_ROOM, _ROOM_NAME = integers(1, MOST_PAIRS), "neighbor_pairs: unless it is -1, max_num_pairs"
 
 
 def _pairs(sizes: Any) -> int:
@@ -18,7 +20,12 @@ def _pairs(sizes: Any) -> int:
 
 
 def _check(t: Any) -> None:
-    if t.sizes.P > MOST_PAIRS:
+    """Symbols are checked when the graph runs."""
+    if isinstance(t.cutoff, int | float) and not 0 < t.cutoff < math.inf:
+        raise InputError(f"neighbor_pairs: cutoff must be positive and finite, not {t.cutoff}")
+    if isinstance(t.room, int) and not t.every_pair:
+        _ROOM.accept(t.room, _ROOM_NAME)
+    if isinstance(t.sizes.P, int) and t.sizes.P > MOST_PAIRS:
         raise InputError(
             f"neighbor_pairs: {t.sizes.A} atoms make more pairs than int32 can index; "
             "set max_num_pairs to the most that may lie within the cutoff"
@@ -87,11 +94,10 @@ def neighbor_pairs(
     >>> neighbors.tolist(), distances.tolist(), count.item()
     ([[1, -1, 2], [0, -1, 1]], [1.0, nan, 1.0], 2)
     """
-    if not 0 < _CUTOFF.accept(cutoff, "neighbor_pairs: cutoff") < math.inf:
-        raise InputError(f"neighbor_pairs: cutoff must be positive and finite, not {cutoff}")
-    room = 0 if max_num_pairs == -1 else _ROOM.accept(max_num_pairs, "neighbor_pairs: unless it is -1, max_num_pairs")
+    every_pair = surely(as_number(max_num_pairs) == -1)
+    room = 0 if every_pair else _ROOM.accept(max_num_pairs, _ROOM_NAME)
     neighbors, deltas, distances, count = _op(
-        positions, box_vectors, batch, cutoff, room, int(room == 0), int(bool(check_errors))
+        positions, box_vectors, batch, cutoff, room, int(every_pair), int(bool(check_errors))
     )
     return neighbors, deltas, distances, count
 

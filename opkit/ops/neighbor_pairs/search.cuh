@@ -34,15 +34,13 @@ struct Candidates {
 
   OPKIT_INLINE Candidates(const Grid& grid, const Table& table, const Cell* cells, Cell cell) {
     const int lane = threadIdx.x % warp_size, steps[3] = {lane % 3 - 1, lane / 3 % 3 - 1, lane / 9 - 1};
-    bool visits = lane < 27;
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
       cell.at[k] = grid.wrapped(cell.at[k] + steps[k], k);
-      visits &= !grid.repeats(steps[k], k);
       shift[k] = steps[0] * grid.edges[0][k] + steps[1] * grid.edges[1][k] + steps[2] * grid.edges[2][k];
     }
     int start = 0, stop = 0;
-    if (visits)
+    if (grid.visited >> lane & 1)
       table.probe(cell, [&](unsigned slot) {
         const int owner = table.owners[slot];
         start = table.start(slot), stop = table.sizes[slot];
