@@ -22,7 +22,7 @@ OLDEST_TORCH = (2, 7)
 OLD_PYTHON = "Python 3.11 or later"
 
 TEST_MODULES = ["pytest", "xdist", "hypothesis", "numpy"]
-DEV_MODULES = ["ruff", "mypy", "importlinter", "build", "setuptools", "matplotlib", "rich", "scipy"]
+DEV_MODULES = ["ruff", "mypy", "importlinter", "build", "setuptools", "matplotlib", "rich", "scipy", "onnxscript"]
 MODULES = {"demo": [], "test": TEST_MODULES, "dev": [*TEST_MODULES, *DEV_MODULES]}
 
 

@@ -47,4 +47,5 @@ def _memory_of(tensor: Tensor) -> Tensor:
     """The bytes from its first value to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start, length = tensor.storage_offset() * tensor.itemsize, (last + 1) * tensor.itemsize if tensor.numel() else 0
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), start, (length,))
+    memory = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return memory.set_(tensor.untyped_storage(), start, (length,), (1,))

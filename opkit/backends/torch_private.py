@@ -58,6 +58,7 @@ private("_C._FunctionBase.apply")
 bare_apply = private("_C._FunctionBase").__dict__["apply"]
 without_dispatch_modes = private("_C._DisableTorchDispatch")
 is_zero_tensor = private("Tensor._is_zerotensor")
+jit_tracing = private("_C._is_tracing")
 destroy_library = private("library.Library._destroy")
 # The kernels behind torch's own autograd formulas and its attention, which have no public names.
 softmax_backward = private("_softmax_backward_data")
@@ -69,7 +70,6 @@ _key_bits = private("_C.DispatchKeySet.raw_repr")
 _dispatch_modes = private("_C._len_torch_dispatch_stack")
 _mode_stack = private("utils._python_dispatch._get_current_dispatch_mode_stack")
 _function_modes = private("_C._is_torch_function_mode_enabled")
-_tracing = private("_C._is_tracing")
 _legacy_batched = private("_C._functorch.is_legacy_batchedtensor")
 _unpack_dual = private("_unpack_dual")
 private("autograd.forward_ad._current_level")
@@ -157,7 +157,7 @@ def cpu_attention_backward(*args: Any, **options: Any) -> Any:
 
 def cpu_multiplies_bf16() -> bool:
     """Whether this processor has fast matrix products in bf16."""
-    return torch.backends.mkldnn.is_available() and bool(private("ops.mkldnn._is_mkldnn_bf16_supported")())  # type: ignore[no-untyped-call]
+    return torch.backends.mkldnn.is_available() and bool(private("ops.mkldnn._is_mkldnn_bf16_supported")())
 
 
 def in_forward_mode() -> bool:
@@ -187,7 +187,7 @@ def _mode_is_on(profiler_counts: bool = True) -> bool:
         transforms_active()
         or _dispatch_modes()
         or _function_modes()
-        or _tracing()
+        or jit_tracing()
         or forward_ad._current_level >= 0
         or (profiler._is_profiler_enabled and profiler_counts)
     )

@@ -37,11 +37,8 @@ def statically_known_true(condition: bool | torch.SymBool) -> bool:
     from torch.fx.experimental import symbolic_shapes
 
     if _BEFORE_2_8 and torch.compiler.is_dynamo_compiling():  # which cannot trace the function, so this adds a guard
-        return bool(condition)
+        return True if condition else False  # noqa: SIM210 (nor can it trace `bool`)
     return symbolic_shapes.statically_known_true(condition)
 
 
-if torch.__version__ >= "2.13":
-    is_exporting = torch.compiler.is_exporting
-else:
-    is_exporting = exporting_by_flags()
+is_exporting = torch.compiler.is_exporting if torch.__version__ >= "2.13" else exporting_by_flags()

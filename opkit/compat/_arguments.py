@@ -18,6 +18,6 @@ def misfit(function: str, name: str, tensor: Tensor, layout: str, detail: str) -
 
 
 def check_broadcasts(function: str, name: str, tensor: Tensor, layout: str, full: Sequence[int]) -> None:
-    pairs = zip(reversed(tensor.shape), reversed(full), strict=False)
-    if tensor.dim() > len(full) or any(size != 1 and size != wanted for size, wanted in pairs):
+    shape = tensor.shape
+    if len(shape) > len(full) or any(shape[axis] != 1 and shape[axis] != full[axis] for axis in range(-len(shape), 0)):
         raise misfit(function, name, tensor, layout, f"so it must broadcast to {tuple(full)}")

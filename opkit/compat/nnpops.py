@@ -23,7 +23,7 @@ def getNeighborPairs(
     batch: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`opkit.neighbor_pairs`, in a form that `torch.jit.script` takes."""
-    if not torch.jit.is_scripting():
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
         return neighbor_pairs(positions, cutoff, max_num_pairs, box_vectors, check_errors, batch=batch)
     if not (cutoff > 0 and cutoff < math.inf):
         raise ValueError(f"getNeighborPairs: cutoff must be positive and finite, not {cutoff}")
@@ -37,7 +37,7 @@ def getNeighborPairs(
 
 def passMessages(neighbors: Tensor, messages: Tensor, states: Tensor, directed: bool = False) -> Tensor:
     """`opkit.pass_messages`, in a form that `torch.jit.script` takes."""
-    if not torch.jit.is_scripting():
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
         return pass_messages(neighbors, messages, states, directed=directed)
     out: Tensor = torch.ops.opkit.pass_messages(neighbors, messages, states, int(directed))
     return out

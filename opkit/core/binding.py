@@ -116,7 +116,7 @@ class Binding:
         if torch.is_inference_mode_enabled() and any_dtensor(tensors):  # that mode skips the Autograd kernel
             return self.on_shards(*self.op.autocasted(tensors), *scalars)
         self._meet_flop_counters()
-        if self.superseded and not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        if self.superseded and not (torch.compiler.is_exporting() or torch_private.jit_tracing()):
             return self.pinned(*tensors, *scalars, chosen.name)
         return self.exportable()(*tensors, *scalars)
 

@@ -121,7 +121,7 @@ def test_exported_with_the_public_schema_alone(attend, device):
     public = attend.op.binding.public
     for form in (program, program.run_decompositions()):
         assert {node.target for node in form.graph.nodes if "attend" in str(node.target)} == {public}
-    assert str(public._schema).endswith("attend(Tensor x, Tensor? bias, float scale) -> (Tensor, Tensor, Tensor)")
+    assert str(public._schema).endswith("attend(Tensor x, Tensor? bias, Scalar scale) -> (Tensor, Tensor, Tensor)")
     file = io.BytesIO()
     torch.export.save(program, file)
     model, longer = torch.export.load(file).module(), inputs(device, 6)[0]

@@ -29,12 +29,10 @@ def multiplicative_update(x, mask, norm_in, p_in, g_in, norm_out, p_out, g_out):
 
 
 def plain(names, shapes, *args):
-    return {
-        name: (shapes, lambda *tensors, name=name: getattr(opkit, name)(*tensors, *args)) for name in names.split()
-    }
+    return {name: (shapes, lambda *tensors, name=name: getattr(opkit, name)(*tensors, *args)) for name in names.split()}
 
 
-# Each case has its tensors' axes and a call. Its name starts with the op's. Numbers are made from sizes where they can be.
+# Each case has its tensors' axes and a call. Its name starts with the op's. Numbers come from sizes where they can.
 CASES = {
     **plain("abs cos exp gelu log neg reciprocal relu sigmoid silu sin sqrt square tanh", "BC"),
     **plain("bce_with_logits bias_gelu div maximum minimum mul prelu sigmoid_gate split_bf16x3 swiglu", "BC C"),
@@ -62,7 +60,10 @@ CASES = {
     "rms_norm": ("BCD CD", lambda x, weight: opkit.rms_norm(x, x.shape[1:], weight)),
     "attention_core": ("BCDF BCEF BCEF B11E 1CDE", lambda *t: opkit.attention_core(*t, scale=t[0].shape[-1] ** -0.5)),
     "triangle_multiplicative_update": ("BCCD BCC D 2ED 2ED E DE DD", multiplicative_update),
-    "gather_messages": ("AB CB", lambda messages, states: opkit.gather_messages(neighbors_of(messages, states), states)),
+    "gather_messages": (
+        "AB CB",
+        lambda messages, states: opkit.gather_messages(neighbors_of(messages, states), states),
+    ),
     "pass_messages": ("AB CB", lambda *tensors: opkit.pass_messages(neighbors_of(*tensors), *tensors)),
     "neighbor_pairs": ("A3", pairs),
     "neighbor_pairs with room": ("A3", lambda x: pairs(x, room=6 * x.shape[0])),

@@ -14,6 +14,7 @@ from opkit.core.discovery import open_folder
 HERE = Path(__file__).parent
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="torch cannot read a later torch's programs")
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_exported_program_loads_in_a_new_process(run_python, place):
     code = """

@@ -177,7 +177,7 @@ class Elementwise(Op):
     def partials(self, saved: Tensors, scalars: Scalars) -> Sequence[Tensor | float]:
         """cpu_kernel.py's derivative, as one partial for each tensor input."""
         slopes = self.evaluate(self._derivative, self.saved_names, *saved, *scalars)
-        slopes = slopes if isinstance(slopes, tuple | list) else (slopes,)
+        slopes = slopes if isinstance(slopes, (tuple, list)) else (slopes,)
         if len(slopes) != self._count:
             raise FolderError(
                 f"{self.source.cpu.__file__}: derivative must return one partial for each of {list(self.tensors)}, "
@@ -191,7 +191,7 @@ class Elementwise(Op):
         if self.saves != "nothing":
             return compute(wanted)
         passes = [
-            spec and isinstance(slope, int | float) and slope == 1 and _matches(grads[0], *spec)
+            spec and isinstance(slope, (int, float)) and slope == 1 and _matches(grads[0], *spec)
             for spec, slope in zip(wanted, self.partials((), scalars), strict=True)
         ]
         found = compute([None if passed else spec for passed, spec in zip(passes, wanted, strict=True)])

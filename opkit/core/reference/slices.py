@@ -167,4 +167,4 @@ class _Slices:
             if any(part is not None and part.shape != value.shape for part, value in zip(parts, values, strict=True)):
                 return 0
             totals.append(allocations.total)
-        return min(totals[1:]) - totals[0]
+        return int(min(totals[1:]) - totals[0])

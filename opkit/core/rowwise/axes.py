@@ -42,7 +42,7 @@ def _each_output(op: Rowwise, results: Any, row: Any, per_row: Any) -> Any:
 
 def _check_shapes(op: Rowwise, args: Sequence[Any], columns: Sequence[int], why: str) -> None:
     """Before axes are joined, which would hide shapes that differ."""
-    for (name, role), tensor in zip(op.tensors.items(), args, strict=False):
+    for (name, role), tensor in zip(op.tensors.items(), args[: len(op.tensors)], strict=True):
         expected = columns if role.extent == "column" else args[0].shape
         if isinstance(tensor, Tensor) and role.extent != "per_row" and not layout.same_shape(tensor.shape, expected):
             raise InputError(
@@ -63,7 +63,7 @@ def along(op: Rowwise, dim: int | Sequence[int] | None, args: Sequence[Any], kee
     if not shape:  # as in torch, a 0-d tensor is one row of one value
         rows = [
             t[None] if isinstance(t, Tensor) and role.extent == "row" else t
-            for role, t in zip(op.tensors.values(), args, strict=False)
+            for role, t in zip(op.tensors.values(), args[: len(op.tensors)], strict=True)
         ]
         return _each_output(op, op(*rows, *args[len(rows) :], 0), lambda t: t.squeeze(0), lambda t: t)
 
@@ -90,6 +90,7 @@ def _along_symbolically(op: Rowwise, dim: Any, args: Sequence[Any], keepdim: boo
 
 
 def _over_symbolically(op: Rowwise, count: int, args: Sequence[Any]) -> Any:
+    """For torch.fx, which knows no sizes, and torch.jit.trace, under which they are tensors."""
     if count == 1:
         return op(*args, -1)
     starts = [{"row": -count, "column": 0}.get(role.extent) for role in op.tensors.values()]
@@ -108,7 +109,7 @@ def _outermost_first(tensor: Tensor, dims: list[int]) -> list[int]:
 def _joined(op: Rowwise, args: Sequence[Any], dims: list[int], together: list[int]) -> list[Any]:
     """The tensors with `dims` as one axis. That is a view unless those axes lie apart in memory."""
     joined = []
-    for role, tensor in zip(op.tensors.values(), args, strict=False):
+    for role, tensor in zip(op.tensors.values(), args[: len(op.tensors)], strict=True):
         if isinstance(tensor, Tensor) and role.extent == "column":
             tensor = whole_along(tensor, range(tensor.dim())).flatten()
         elif isinstance(tensor, Tensor) and role.extent == "row":
@@ -119,10 +120,9 @@ def _joined(op: Rowwise, args: Sequence[Any], dims: list[int], together: list[in
 
 def over(op: Rowwise, normalized_shape: int | Sequence[int], args: Sequence[Any]) -> Any:
     sizes = tuple(map(as_number, normalized_shape if isinstance(normalized_shape, Sequence) else (normalized_shape,)))
-    if isinstance(args[0], Proxy) or torch.jit.is_tracing():  # under which sizes are tensors
+    if isinstance(args[0], Proxy) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return _over_symbolically(op, len(sizes), args)
     shape = _first(op, args).shape
-    ends = zip(reversed(shape), reversed(sizes), strict=False)
-    if not 0 < len(sizes) <= len(shape) or any([layout.surely(size != given) for size, given in ends]):
+    if not 0 < len(sizes) <= len(shape) or any(layout.surely(shape[i] != sizes[i]) for i in range(-len(sizes), 0)):
         raise InputError(f"{op.name}: normalized_shape={sizes} is not the end of the input's shape {tuple(shape)}")
     return op(*args, -1) if len(sizes) == 1 else along(op, range(-len(sizes), 0), args, keepdim=False)

@@ -33,7 +33,7 @@ class HostCall:
         names, module = self.host_arguments, type(self).__name__
         if len(args) > len(names):
             raise InputTypeError(f"{module} takes at most {len(names)} arguments, not {len(args)}")
-        given = dict(zip(names, args, strict=False))
+        given = dict(zip(names[: len(args)], args, strict=True))
         for name in kwargs:
             if name in given:
                 raise InputTypeError(f"{module} was given {name} twice")
@@ -61,7 +61,7 @@ class PatchedMultiplication(HostCall, TriangleMultiplicativeUpdate):
     """Whether `inplace_safe` puts the result into z. OpenFold's template blocks drop the result and read z."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         # Pickles of opkit 0.1.0 lack the setting. The hosts' modules write, and those that opkit.nn built never do.
         vars(self).setdefault("writes_input", not isinstance(self.linear_g, ZeroLinear))
 

@@ -1,6 +1,6 @@
 """A name proves no formula: forks keep their classes' names. So copies of the old and the new module are compared."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -38,7 +38,7 @@ class Trials:
     """The trials of one model. It repeats its blocks dozens of times, so alike modules share a verdict."""
 
     def __init__(self) -> None:
-        self._objections: dict[Hashable, str | None] = {}
+        self._objections: dict[object, str | None] = {}
 
     def compare(
         self,
@@ -125,7 +125,7 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
-def _fingerprint(module: nn.Module) -> Hashable:
+def _fingerprint(module: nn.Module) -> object:
     """All that a trial sees of a module: its classes, its settings and its parameters' shapes."""
     return tuple(
         (
@@ -138,7 +138,7 @@ def _fingerprint(module: nn.Module) -> Hashable:
     )
 
 
-def _frozen(value: object) -> Hashable:
+def _frozen(value: object) -> object:
     if isinstance(value, Mapping):
         return type(value), _frozen(list(value.items()))
     if isinstance(value, tuple | list):
