@@ -164,9 +164,7 @@ def main() -> None:
         parser.error(f"there is no row for {', '.join(sorted(unknown))}")
     clock = time.process_time if options.threads == 1 else time.perf_counter
 
-    print(
-        f"torch {torch.__version__}, {options.threads} threads, {options.rows}x{WIDTH} unless the op needs another shape."
-    )
+    print(f"torch {torch.__version__}, {options.threads} threads, {options.rows}x{WIDTH} where the op allows it.")
     print(f"A ! marks a ratio over {TARGET}. A * marks an op that torch lacks, timed against several of its ops.\n")
     print("| Op | dtype | Value, ms | torch | Ratio | With gradients, ms | torch | Ratio | Peak, MB | torch |")
     print("|---|---|" + "--:|" * 8)

@@ -115,7 +115,7 @@ class TriangleAttention(PlainNumbers):
 
 
 class TriangleAttentionStartingNode(TriangleAttention):
-    """Pair (i, j) attends to the pairs (i, k). As in Protenix and OpenFold, it has `TriangleAttention`'s constructor."""
+    """Pair (i, j) attends to the pairs (i, k). As in Protenix and OpenFold, it has its base's constructor."""
 
 
 class TriangleAttentionEndingNode(TriangleAttention):
