@@ -313,7 +313,7 @@ def _guarded(argument: Any) -> Any:
 
 
 def _schema_type(domain: Domain) -> str:
-    if isinstance(domain, Choice):
+    if isinstance(domain, Choice) or (isinstance(domain, Integers) and domain.static):
         return type(domain.example).__name__
     return "SymInt" if isinstance(domain, Integers) else "Scalar"  # int and float would fix a symbol to its first value
 

@@ -68,6 +68,7 @@ class Integers:
     low: int
     high: int
     strict: bool = False
+    static: bool = False  # a tracer fixes its value, as it must for the number of an axis
 
     @property
     def example(self) -> int:

@@ -35,7 +35,7 @@ def plain(names, shapes, *args):
 # Each case has its tensors' axes and a call. Its name starts with the op's. Numbers come from sizes where they can.
 CASES = {
     **plain("abs cos exp gelu log neg reciprocal relu sigmoid silu sin sqrt square tanh", "BC"),
-    **plain("bce_with_logits bias_gelu div maximum minimum mul prelu sigmoid_gate split_bf16x3 swiglu", "BC C"),
+    **plain("bce_with_logits bias_gelu div maximum minimum mul prelu sigmoid_gate swiglu", "BC C"),
     **plain("softmax log_softmax", "BCD", 1),
     **plain("amax amin logsumexp mean sum", "BCD", (0, 2)),
     **plain("rounded_div", "BC C", "floor"),
@@ -44,6 +44,7 @@ CASES = {
     **plain("triangle_attention", "BCDEF BCDEF BCDEF B1DEE"),
     "add": ("BC C", lambda x, y: opkit.add(x, y, alpha=x.shape[0])),
     "sub": ("BC C", lambda x, y: opkit.sub(x, y, alpha=1 / x.shape[0])),
+    "split_bf16x3": ("BC C", lambda x, bias: opkit.split_bf16x3(x.float(), bias.float()).double()),
     "mul by a size": ("BC", lambda x: opkit.mul(x, x.shape[0])),
     "div by a root": ("BC", lambda x: opkit.div(x, x.shape[1] ** 0.5)),
     "clamp": ("BC", lambda x: opkit.clamp(x, 2 / x.shape[0], 5 / x.shape[1])),

@@ -118,11 +118,11 @@ def test_exported_with_the_public_schemas_alone(strict, kernel_device):
     for form in (program, program.run_decompositions()):
         assert {str(node.target._schema) for node in form.graph.nodes if "opkit" in str(node.target)} == {
             "opkit::add_bias_layer_norm(Tensor x, Tensor y, Tensor bias, Tensor? weight, Tensor? norm_bias, "
-            "float eps, int dim) -> (Tensor, Tensor)",
-            "opkit::layer_norm(Tensor input, Tensor? weight, Tensor? bias, float eps, int dim) -> Tensor",
+            "Scalar eps, int dim) -> (Tensor, Tensor)",
+            "opkit::layer_norm(Tensor input, Tensor? weight, Tensor? bias, Scalar eps, int dim) -> Tensor",
             "opkit::logsumexp(Tensor input, int dim) -> Tensor",
             "opkit::softmax(Tensor input, int dim) -> Tensor",
-            "opkit::var(Tensor input, float correction, int dim) -> Tensor",
+            "opkit::var(Tensor input, Scalar correction, int dim) -> Tensor",
         }
     file = io.BytesIO()
     torch.export.save(program, file)

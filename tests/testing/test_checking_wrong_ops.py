@@ -132,7 +132,7 @@ WRONG_OPS = {
             "under torch.compile"),
     },
     ("reference", "memory"): {
-        "formula works in place": ("smooth", in_formula({"k * torch.tanh(x)": "k * x.tanh_()"}), "forward changed x"),
+        "formula works in place": ("smooth", in_formula({"k * torch.tanh(x)": "k * x.tanh_()"}), "changed x in place"),
         "output is the input": ("smooth", override(FORWARD, "return tensors"), "shares memory"),
     },
     ("emulator", "own"): {
@@ -169,6 +169,12 @@ WRONG_OPS = {
         "input overwritten": ("smooth", in_kernel(LOOP, f"{LOOP} first.store(0, zero);"), "forward changed x"),
         "incoming gradient overwritten": (
             "smooth", in_kernel(LOOP, f"{LOOP} {IN_BACKWARD} first.store(0, zero);"), "changed the incoming"),
+    },
+    ("emulator", "saved"): {
+        "strides of a saved tensor ignored": (
+            "smooth",
+            override(BACKWARD, f"x, = saved; return super().backward(backend, grads, {AS_IF_CONTIGUOUS}, wanted, scalars)"),
+            "gradient of x"),
     },
     ("emulator", "races"): {
         "two threads write one place": (

@@ -101,13 +101,17 @@ def test_precision_on_the_gpu(allowed, monkeypatch):
     assert torch.backends.cuda.matmul.allow_tf32 == allowed
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="it has one setting for all backends")
-def test_a_precision_leaves_torchs_settings_alone(kernel_device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "none")  # it follows the general one
-    with monkeypatch.context() as meanwhile:
-        meanwhile.setattr(torch.backends, "fp32_precision", "tf32")
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="it has one setting for all backends")
+def test_a_precision_leaves_torchs_settings_alone(kernel_device):
+    matmul = torch.backends.cuda.matmul
+    own, general = matmul.fp32_precision, torch.backends.fp32_precision
+    matmul.fp32_precision, torch.backends.fp32_precision = "none", "tf32"  # the first follows the second
+    try:
         assert error(*draw(kernel_device, 5, 8, 6), precision="ieee") < 1e-5
-    assert torch.backends.cuda.matmul.fp32_precision != "tf32"
+        torch.backends.fp32_precision = "ieee"
+        assert matmul.fp32_precision != "tf32"
+    finally:
+        matmul.fp32_precision, torch.backends.fp32_precision = own, general
 
 
 def test_nan_stays_in_its_example(kernel_device):

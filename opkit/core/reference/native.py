@@ -115,7 +115,8 @@ def _attempt(
     def run(tensors: Tensors, scalars: Scalars) -> Any:
         if not _state.allowed:
             return NotImplemented
-        arguments = list(tensors[:count])
+        # A hook may have moved the statistics, and torch's kernels take theirs to be contiguous.
+        arguments = [*tensors[:floats], *(statistic.contiguous() for statistic in tensors[floats:count])]
         for index in casts:
             arguments[index] = _cast(arguments[index], dtype)
         with evaluating(own):

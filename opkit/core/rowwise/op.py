@@ -14,7 +14,7 @@ from torch.fx import Proxy
 from opkit.backends.selection import kernel_device
 from opkit.build.unit import Unit
 from opkit.core import abi, layout, reference
-from opkit.core.domains import Domain, integers
+from opkit.core.domains import Domain, Integers
 from opkit.core.op import Gradients, Plan, Scalars, Tensors, Wanted
 from opkit.core.rowwise import axes, kernels
 from opkit.core.rowwise.formula import Formula
@@ -73,7 +73,7 @@ class Rowwise(Structured):
         self.same_gradient, self.passes_gradient = dict(same_gradient or {}), passes_gradient
         self.ignores_order, self.least_width = ignores_order, least_width
         self.kernel_scalars = dict(scalars or {})
-        with_dim = self.kernel_scalars | {"dim": integers(-1, -1, strict=False)}
+        with_dim = self.kernel_scalars | {"dim": Integers(-1, -1, static=True)}
         super().__init__(file, tensors, with_dim, autocast, baseline, workloads)
 
     def _check_declaration(self) -> None:

@@ -5,7 +5,8 @@ from torch import Tensor
 
 
 def forward(x: Tensor, nan: float, posinf: float, neginf: float) -> Tensor:
-    return torch.nan_to_num(x, nan, posinf, neginf)
+    # torch.nan_to_num would fix a symbolic number to its first value.
+    return x.masked_fill(x == torch.inf, posinf).masked_fill(x == -torch.inf, neginf).masked_fill(x.isnan(), nan)
 
 
 def derivative(x: Tensor, nan: float, posinf: float, neginf: float) -> Tensor:
@@ -13,7 +14,7 @@ def derivative(x: Tensor, nan: float, posinf: float, neginf: float) -> Tensor:
 
 
 def native_forward(x: Tensor, nan: float, posinf: float, neginf: float) -> Any:
-    return forward(x, nan, posinf, neginf)
+    return torch.nan_to_num(x, nan, posinf, neginf)
 
 
 def native_backward(grad: Tensor, x: Tensor, nan: float, posinf: float, neginf: float, wanted: list[bool]) -> Any:

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from opkit.core.domains import is_symbolic
 from opkit.ops.neighbor_pairs import cells, geometry
 
 # Up to this many atoms all pairs are tried. No shape then depends on the values, so vmap works over torch.func,
@@ -58,7 +59,7 @@ def forward(
     check_errors: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     box = None if box_vectors is None else box_vectors.detach()
-    if box is not None and (check_errors or box.is_cpu):
+    if box is not None and (check_errors or (box.is_cpu and not is_symbolic(positions.shape[0]))):
         geometry.check_box(box, cutoff)
     neighbors, count = _search(positions.detach(), box, batch, cutoff, room, every_pair)
     if check_errors:

@@ -5,12 +5,17 @@ from torch import Tensor
 
 from opkit.core.reference.arithmetic import fits, is_narrow, scaled_product
 
+_SYMBOLS = (torch.SymFloat, torch.SymInt)  # torch's pow would fix these to their first values
+
 
 def forward(x: Tensor, exponent: float) -> Tensor:
-    return x**exponent
+    return x ** (x.new_full((), exponent) if isinstance(exponent, _SYMBOLS) else exponent)
 
 
 def derivative(x: Tensor, exponent: float) -> Tensor:
+    if isinstance(exponent, _SYMBOLS):
+        power = x.new_full((), exponent)
+        return power * x ** (power - 1).where(power != 0, 0)
     return exponent * x ** (exponent - 1) if exponent != 0 else torch.zeros_like(x)
 
 

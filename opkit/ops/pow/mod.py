@@ -23,7 +23,7 @@ def pow(input: Tensor, exponent: float) -> Tensor:
     """
     result = _op(input, exponent)
     # As in torch, x ** 0 stops even an infinite gradient. No other exponent does, so the op has no gate.
-    return result.fill_(1) if exponent == 0 else result
+    return result.fill_(1) if not isinstance(exponent, (torch.SymFloat, torch.SymInt)) and exponent == 0 else result
 
 
 def test_zero_to_the_zero_is_one_and_flat(device: str) -> None:
