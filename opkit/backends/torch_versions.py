@@ -28,7 +28,7 @@ def guard_or_false(condition: bool | torch.SymBool) -> bool:
     if not _BEFORE_2_8:
         return symbolic_shapes.guard_or_false(condition)
     try:
-        return bool(condition)
+        return True if condition else False  # noqa: SIM210 (that Dynamo cannot trace `bool`)
     except symbolic_shapes.GuardOnDataDependentSymNode:
         return False
 
@@ -37,7 +37,7 @@ def statically_known_true(condition: bool | torch.SymBool) -> bool:
     from torch.fx.experimental import symbolic_shapes
 
     if _BEFORE_2_8 and torch.compiler.is_dynamo_compiling():  # which cannot trace the function, so this adds a guard
-        return True if condition else False  # noqa: SIM210 (nor can it trace `bool`)
+        return True if condition else False  # noqa: SIM210
     return symbolic_shapes.statically_known_true(condition)
 
 

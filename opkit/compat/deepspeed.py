@@ -15,7 +15,7 @@ def DS4Sci_EvoformerAttention(Q: Tensor, K: Tensor, V: Tensor, biases: Sequence[
 
     `biases` lists up to two, each of which may be None: [B, N, 1, 1, S] and [B, 1, H, S, S].
     """
-    if not isinstance(biases, list | tuple):
+    if not isinstance(biases, (list, tuple)):
         raise InputTypeError(f"{_NAME}: biases must be a list, not {type(biases).__name__}")
     if len(biases) > 2:
         raise InputError(f"{_NAME}: biases may list up to two, not {len(biases)}")

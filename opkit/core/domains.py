@@ -16,15 +16,16 @@ from opkit.errors import InputError, InputTypeError
 _REALS = (float, int, Real, torch.SymFloat, torch.SymInt)
 _INTEGERS = (int, Integral, torch.SymInt)
 _SYMBOLS = (torch.SymFloat, torch.SymInt)
+_numpy = sys.modules.get("numpy")  # torch has imported it if it is installed
 
 
 def as_number(value: object) -> Any:
     """Python's number for one of NumPy's. Anything else is returned as it is."""
-    if type(value) in (float, int) or (numpy := sys.modules.get("numpy")) is None:
+    if type(value) in (float, int) or _numpy is None:
         return value
     if is_dynamo_compiling():  # which takes NumPy's numbers for arrays with no axes
-        return torch.as_tensor(value).item() if isinstance(value, numpy.ndarray) and value.ndim == 0 else value
-    return value.item() if isinstance(value, numpy.generic) else value
+        return torch.as_tensor(value).item() if isinstance(value, _numpy.ndarray) and value.ndim == 0 else value
+    return value.item() if isinstance(value, _numpy.generic) else value
 
 
 def is_symbolic(value: object) -> bool:

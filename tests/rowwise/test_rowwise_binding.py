@@ -71,10 +71,10 @@ def test_transform_with_integers_in_and_out(transform, scored, device):
 
 
 def everything(m, x, w):
-    cube = x[:, None] * x[..., None] + w
+    cube = x.unsqueeze(1) * x.unsqueeze(2) + w
     reduced = m.var(cube, (0, 2), keepdim=True) + m.logsumexp(cube.permute(2, 0, 1), (0, 1, 2))
     normed = m.layer_norm(cube, cube.shape[1:], w * w[:, None]) * m.add_bias_layer_norm(cube, cube, w)[1]
-    return m.softmax(normed, 1) * reduced + m.layer_norm(x, x.shape[-1:], w)[:, None]
+    return m.softmax(normed, 1) * reduced + m.layer_norm(x, x.shape[-1:], w).unsqueeze(1)
 
 
 def test_compiled_with_dynamic_shapes(kernel_device):

@@ -173,7 +173,9 @@ WRONG_OPS = {
     ("emulator", "saved"): {
         "strides of a saved tensor ignored": (
             "smooth",
-            override(BACKWARD, f"x, = saved; return super().backward(backend, grads, {AS_IF_CONTIGUOUS}, wanted, scalars)"),
+            override(
+                "backward(self, *args)",
+                f"x, = args[2]; return super().backward(*args[:2], {AS_IF_CONTIGUOUS}, *args[3:])"),
             "gradient of x"),
     },
     ("emulator", "races"): {

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def checked_dim(op: str, dim: int, shape: Sequence[int], rank: int) -> int:
-    if not isinstance(dim := as_number(dim), int | Integral) or isinstance(dim, bool):
+    if not isinstance(dim := as_number(dim), (int, Integral)) or isinstance(dim, bool):
         raise InputTypeError(f"{op}: dim must be an integer, not {type(dim).__name__}")
     if not -rank <= dim < rank:
         raise DimError(f"{op}: dim={dim} is out of range for the shape {tuple(shape)}")

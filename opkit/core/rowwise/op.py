@@ -141,7 +141,7 @@ class Rowwise(Structured):
             raise InputTypeError(f"{self.name}: dim must name an axis, not {dim}")
         if not (dtype is None or isinstance(dtype, torch.dtype)):
             raise InputTypeError(f"{self.name}: dtype must be one of torch's, not {dtype!r}")
-        if dtype is None or not isinstance(args[0], Tensor | Proxy):
+        if dtype is None or not isinstance(args[0], (Tensor, Proxy)):
             return axes.along(self, dim, args, keepdim)
         results = axes.along(self, dim, (args[0].to(dtype), *args[1:]), keepdim)
         listed, roles = results if isinstance(results, tuple) else (results,), self.output_roles.values()

@@ -21,7 +21,7 @@ def huber_error(x: Tensor, y: Tensor | float, delta: float = 1.0) -> Tensor:
     >>> huber_error(torch.tensor([0.5, 3.0]), torch.zeros(2))
     tensor([0.1250, 2.5000])
     """
-    if isinstance(delta, int | float) and not delta > 0:
+    if isinstance(delta, (int, float)) and not delta > 0:
         raise InputError(f"huber_error: delta must be positive, not {delta}")
     return _op(x, y, delta)
 
