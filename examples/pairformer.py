@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 import opkit
-from opkit.bench.plain_pair import randomize
 from opkit.errors import MissingLibraryError
+from opkit.suite.plain_pair import randomize
 
 # The attention's kernel, and the multiplication's to go with it. The first is the one that the others are held to.
 SWITCHES = {

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import opkit
-from opkit.bench.plain_gpt import PlainGPTBlock
+from opkit.suite.plain_gpt import PlainGPTBlock
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 WIDTH, HEADS, LAYERS, CONTEXT, BATCH = 64, 4, 2, 64, 16

@@ -60,9 +60,22 @@ def test_an_upward_import_fails(tmp_path):
         ("ops/relu/mod.py", "import opkit\nopkit.compat", "opkit.compat"),
         ("core/recent.py", "from opkit import silu", "opkit.ops.silu.mod"),
         ("bench/floor.py", "import opkit.testing.cases", "opkit.testing.cases"),
+        ("bench/host.py", "def f():\n    import opkit.suite.liger", "opkit.suite.liger"),
+        ("bench/wall.py", "import opkit\nopkit.gelu", "opkit.ops.gelu.mod"),
         ("build/ptx.py", "import torch", "torch"),
     ]
     status, report = lint(tmp_path, {file: code for file, code, _ in planted})
     assert status == 1
     for file, _, imported in planted:
         assert f"opkit.{file.removesuffix('.py').replace('/', '.')} -> {imported} " in report
+
+
+def test_a_circle_in_the_benchmark_fails(tmp_path):
+    planted = {
+        "bench/results.py": "from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    import opkit.bench.tables",
+        "suite/libraries.py": "def f():\n    import opkit.suite.liger",
+    }
+    status, report = lint(tmp_path, planted)
+    assert status == 1 and all(f"No cycles are allowed in opkit.{name}" in report for name in ("bench", "suite")), (
+        report
+    )

@@ -3,14 +3,14 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opkit.core.workload import Sample, Workload
+from opkit.core import Sample, Workload
 from opkit.errors import FolderError
 
 # The outputs, and the gradients of the leaves.
@@ -36,22 +36,30 @@ class Call:
         named = dict(self.function.named_parameters()) if isinstance(self.function, nn.Module) else {}
         return [*self.arguments, *(named[name] for name in sorted(named))]
 
-    def outputs(self, device: torch.device) -> list[Tensor]:
+    def precision(self, device: torch.device) -> AbstractContextManager[object]:
+        """The function is to be called inside this."""
         if self.autocast is None:
-            return tensors_in(self.function(*self.args, **self.kwargs))
+            return nullcontext()
         # Cached casts would outlive a graph capture.
-        with torch.autocast(device.type, self.autocast, cache_enabled=False):
+        return torch.autocast(device.type, self.autocast, cache_enabled=False)
+
+    def outputs(self, device: torch.device) -> list[Tensor]:
+        with self.precision(device):
             return tensors_in(self.function(*self.args, **self.kwargs))
 
     def on_copies(self) -> "Call":
         """The same call, on arguments of the same values and strides in other memory."""
+        return self._on_leaves(lambda tensor: copy.deepcopy(tensor.detach()))
 
-        def copied(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return copy.deepcopy(value.detach()).requires_grad_(value.requires_grad)
-            return value
+    def on_new_leaves(self) -> "Call":
+        """The same call on the same memory, with gradients of its own."""
+        return self._on_leaves(Tensor.detach)
 
-        return Call(self.function, *_map_arguments(copied, self.args, self.kwargs), self.autocast)
+    def _on_leaves(self, make: Callable[[Tensor], Tensor]) -> "Call":
+        def leaf(value: Any) -> Any:
+            return make(value).requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
+
+        return Call(self.function, *map_arguments(leaf, self.args, self.kwargs), self.autocast)
 
     def widened(self) -> "Call":
         """The same call, with the same values, in higher precision."""
@@ -64,7 +72,7 @@ class Call:
             return value
 
         function = copy.deepcopy(self.function).to(dtype) if isinstance(self.function, nn.Module) else self.function
-        return Call(function, *_map_arguments(widen, self.args, self.kwargs))
+        return Call(function, *map_arguments(widen, self.args, self.kwargs))
 
 
 class Step:
@@ -94,7 +102,7 @@ def make_calls(workload: Workload, device: torch.device) -> tuple[Call, Call]:
     if function is None or baseline is None:
         raise FolderError(f"the workload {workload.label!r} needs both a function and a baseline")
     torch.manual_seed(0)
-    args, kwargs = _map_arguments(lambda spec: _make_argument(spec, device), workload.args, workload.kwargs)
+    args, kwargs = map_arguments(lambda spec: _make_argument(spec, device), workload.args, workload.kwargs)
     if workload.module_dtype is not None:
         ours, theirs = (make().to(device, workload.module_dtype) for make in (function, baseline))
         ours.load_state_dict(theirs.state_dict())
@@ -124,7 +132,7 @@ def tensors_in(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def _map_arguments(
+def map_arguments(
     convert: Callable[[Any], Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     def visit(value: Any) -> Any:

@@ -44,7 +44,8 @@ def _change(old: Figures, new: Figures) -> list[str] | None:
     if not moved and not verdict:
         return None
     if verdict and old.target != new.target:
-        verdict += f" (the target was {old.target:g}x, and is {new.target:g}x)"
+        earlier = "none" if old.target is None else f"{old.target:g}x"
+        verdict += f" (the target was {earlier}, and is {new.target:g}x)"
     elif not moved:
         verdict += " (within noise)"
     old_rival = f" {old.rival}" if old.rival not in (new.rival, None) else ""

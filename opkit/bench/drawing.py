@@ -14,9 +14,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from opkit.bench.pictures import SOFTWARE, Panel
 from opkit.bench.results import OPKIT, Figures
-from opkit.bench.series import Group
+from opkit.bench.series import Group, Panel
 from opkit.bench.tables import time_text
 
 # A contender looks the same in every picture. The colours suit colour-blind readers.
@@ -39,14 +38,14 @@ COLOURS = 256  # a palette makes the file a third of the size
 TICK_GAP = 0.1  # of the axis, so that labels do not touch
 
 
-def png(lines: Sequence[Sequence[Panel]]) -> bytes:
+def png(lines: Sequence[Sequence[Panel]], software: str) -> bytes:
     """The same bytes for the same data and matplotlib, whatever the user's style."""
     with style.context(["default", SETTINGS]):
         canvas = FigureCanvasAgg(_figure(lines))
         pixels, size = canvas.print_to_buffer()  # type: ignore[no-untyped-call]
     image = Image.frombytes("RGBA", size, pixels).convert("RGB").quantize(COLOURS, Image.Quantize.MAXCOVERAGE)
     info, file = PngInfo(), BytesIO()
-    info.add_text("Software", SOFTWARE)
+    info.add_text("Software", software)
     image.save(file, "png", pnginfo=info, optimize=True)
     return file.getvalue()
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.bench.results import OPKIT, Figures, Row
+from opkit.bench.results import OPKIT, Figures, Row, judge_host
 from opkit.bench.timers import Timer
 from opkit.bench.verify import launching
 from opkit.core.discovery import OpFolder
@@ -38,6 +38,11 @@ def tensor_count(folder: OpFolder) -> int:
     return len(required)
 
 
+def build(folder: OpFolder, device: torch.device) -> None:
+    """Make the row's call once, so that its kernel is compiled."""
+    folder.function(*torch.rand(tensor_count(folder), ELEMENTS, device=device))
+
+
 def measure_host(folder: OpFolder, timer: Timer) -> Row:
     count = tensor_count(folder)
     row = Row(folder.name, LABEL, "host", [[ELEMENTS]] * count)
@@ -51,7 +56,8 @@ def measure_host(folder: OpFolder, timer: Timer) -> Row:
             ]
             # The best batch, because whatever else the machine does can only add time.
             ours, relu = map(min, zip(*batches, strict=True))
-            row.passes[name] = Figures({OPKIT: ours, RELU: relu}, target, RELU, ours / relu, ours / relu <= target)
+            row.passes[name] = Figures({OPKIT: ours, RELU: relu}, target)
+            judge_host(row.passes[name], [RELU])
     return row
 
 

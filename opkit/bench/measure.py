@@ -3,27 +3,43 @@
 from collections.abc import Mapping, Sequence
 
 from opkit.bench.calls import Call, Step, make_calls, passes_of, tf32
+from opkit.bench.chains import chained_figures
 from opkit.bench.floor import least_bytes
-from opkit.bench.peers import Peer
-from opkit.bench.results import OPKIT, Figures, Row, judge
+from opkit.bench.peers import is_installed, prepare
+from opkit.bench.results import OPKIT, OWN_GPU_TIME, Figures, Kind, Row, judge, judge_host
 from opkit.bench.timers import Announce, Timer, announce_nothing
 from opkit.bench.verify import verify, verify_search
-from opkit.core.workload import Workload
+from opkit.bench.wall import wall_figures
+from opkit.core import Peer, Workload
 from opkit.errors import describe_error
 
 # On data several times the L2 cache, nothing moves bytes this much faster than an element-wise kernel.
 IMPLAUSIBLE_SPEED = 1.1
 CACHE_MULTIPLE = 4
 
+_LABEL_ENDINGS = {"chain": "chained host time", "wall": "wall time"}
+
+
+def label_of(workload_label: str, kind: Kind) -> str:
+    """Rows are stored by their labels, so two kinds of one workload need two."""
+    return ", ".join(filter(None, [workload_label, _LABEL_ENDINGS.get(kind)]))
+
 
 def measure(
-    op: str, workload: Workload, peers: Sequence[Peer], timer: Timer, announce: Announce = announce_nothing
+    op: str,
+    workload: Workload,
+    peers: Sequence[Peer],
+    timer: Timer,
+    announce: Announce = announce_nothing,
+    kind: Kind = "gpu",
 ) -> Row:
     """A failure that leaves the process usable is recorded in the row. A fault or a broken capture is raised."""
-    row = Row(op, workload.label, absent={peer.name: "missing" for peer in peers if not peer.installed})
+    row = Row(op, label_of(workload.label, kind), kind)
+    row.absent = {peer.name: "missing" for peer in peers if not is_installed(peer)}
+    targets = workload.target if kind == "gpu" else workload.host_target or (None, None)
     with timer.session(), tf32(workload.allow_tf32):
         calls = None
-        for (name, backward), target in zip(passes_of(workload).items(), workload.target, strict=False):
+        for (name, backward), target in zip(passes_of(workload).items(), targets, strict=False):
             announce(OPKIT)
             try:
                 ours, eager = calls = calls or make_calls(workload, timer.device)
@@ -35,16 +51,23 @@ def measure(
                     verify_search(step, eager, workload.canonical)
                 else:
                     verify(step, eager, workload.tolerance)
-                least = least_bytes(step) if workload.floor else None
+                least = least_bytes(step) if workload.floor and kind == "gpu" else None
             except Exception as error:
                 row.error = f"{name}: {describe_error(error)}"
                 _raise_if_ruined(timer, error)
                 break
             steps = {OPKIT: step, **_peer_steps(peers, eager, backward, row, timer, announce)}
-            figures = _time(steps, [peer.name for peer in peers if not peer.capturable], target, timer, announce)
-            if least is not None:
-                _add_floor(figures, least, timer)
-            judge(figures, workload.peers_in_target)
+            if kind == "chain":
+                figures = chained_figures(steps, target, timer, announce)
+                judge_host(figures, workload.peers_in_target)
+            elif kind == "wall":
+                figures = wall_figures(steps, target, timer, announce)
+                judge_host(figures, [OWN_GPU_TIME])
+            else:
+                figures = _time(steps, [peer.name for peer in peers if not peer.capturable], target, timer, announce)
+                if least is not None:
+                    _add_floor(figures, least, timer)
+                judge(figures, workload.peers_in_target)
             row.passes[name] = figures
     return row
 
@@ -58,7 +81,7 @@ def _peer_steps(
             continue
         announce(peer.name)
         try:
-            step = peer.prepare(eager, timer.device, backward)
+            step = prepare(peer, eager, timer.device, backward)
             timer.synchronize()
         except Exception as error:
             row.absent[peer.name] = f"failed: {describe_error(error)}"
@@ -70,7 +93,7 @@ def _peer_steps(
 
 
 def _time(
-    steps: Mapping[str, Step], uncapturable: Sequence[str], target: float, timer: Timer, announce: Announce
+    steps: Mapping[str, Step], uncapturable: Sequence[str], target: float | None, timer: Timer, announce: Announce
 ) -> Figures:
     peaks = {}
     for name, step in steps.items():

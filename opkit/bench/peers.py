@@ -1,45 +1,16 @@
-"""What opkit is timed against: eager torch and torch.compile for every op, and other libraries by op name."""
+"""What a workload is timed against: eager torch, torch.compile, and the peers that it declares."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import metadata
-from typing import Any, Literal
+from pkgutil import resolve_name
+from typing import Any
 
 import torch
 
-from opkit.bench import attention, liger, multiplication, vesin
 from opkit.bench.calls import Call, Step
-from opkit.errors import FolderError
-
-
-@dataclass(frozen=True)
-class Peer:
-    name: str
-    # From the eager call to the peer's own, or None if it does not do this workload. This is not timed, so it is the
-    # place to import the peer, and to copy the arguments to new leaves in the layout that it prefers.
-    adapt: Callable[[Call], Call | None]
-    package: str = "torch"  # the distribution without which it is shown as missing
-    capturable: bool = True  # False if it synchronises: its kernels' times are then summed by the profiler
-    module: str | None = None  # imported ahead, if that is slow
-    # If its first call fills a cache on disk: one process makes that call ahead, or all share its Triton autotuning.
-    warming: Literal["alone", "shared"] | None = None
-
-    @property
-    def installed(self) -> bool:
-        return any(metadata.distributions(name=self.package))
-
-    def prepare(self, eager: Call, device: torch.device, backward: bool) -> Step | None:
-        """The peer's step, run once so that it is compiled."""
-        # opkit tags the compile cache with the ops loaded so far. No peer uses them, and with the tag a process
-        # would miss what another has warmed.
-        with torch.compiler.config.patch(cache_key_tag=""):  # type: ignore[attr-defined]
-            # A peer may ask L2 to keep its inputs, as Inductor does, which would change the others' times on them.
-            call = self.adapt(eager.on_copies())
-            if call is None:
-                return None
-            step = Step(call, device, backward)
-            step()
-        return step
+from opkit.bench.results import EAGER_TORCH, OPKIT, OWN_GPU_TIME, Kind
+from opkit.core import Peer, Workload
+from opkit.errors import FolderError, describe_error
 
 
 def _compiled(eager: Call) -> Call:
@@ -54,40 +25,56 @@ def _compiled(eager: Call) -> Call:
     return replace(eager, function=torch.compile(eager.function, dynamic=False, options=options))
 
 
-def _cuequivariance(adapt: Callable[[Call], Call]) -> Peer:
-    return Peer("cuequivariance", adapt, "cuequivariance-torch", module="cuequivariance_torch", warming="alone")
-
-
-def _liger(adapt: Callable[[Call], Call | None]) -> Peer:
-    return Peer("liger", adapt, "liger-kernel", module="liger_kernel.transformers.functional", warming="alone")
-
-
-EAGER = Peer("eager", lambda eager: eager)
+EAGER = Peer(EAGER_TORCH, lambda eager: eager)
 COMPILE = Peer("compile", _compiled)
 
-# Further peers, by op name. List each one's package in the `bench` extra.
-PEERS_BY_OP: dict[str, tuple[Peer, ...]] = {
-    "attention_core": (Peer("sdpa", attention.core_sdpa), Peer("sdpa-efficient", attention.core_sdpa_efficient)),
-    "layer_norm": (_liger(liger.layer_norm),),
-    "pair_block": (_cuequivariance(multiplication.pair_block_cuequivariance),),
-    "neighbor_pairs": (Peer("vesin", vesin.neighbor_pairs, "vesin", capturable=False),),
-    "rms_norm": (_liger(liger.rms_norm),),
-    "softmax": (_liger(liger.softmax),),
-    "triangle_attention": (
-        Peer("sdpa", attention.triangle_sdpa),
-        Peer("trifast", attention.triangle_trifast, "trifast", module="trifast", warming="shared"),
-        _cuequivariance(attention.triangle_cuequivariance),
-    ),
-    "triangle_multiplicative_update": (_cuequivariance(multiplication.update_cuequivariance),),
-}
+
+def peers_of(op: str, workload: Workload, kind: Kind = "gpu") -> list[Peer]:
+    """Those that run. Rows of host time are meant to be quick, so they wait for torch.compile only if they name it."""
+    where = f"the workload {workload.label!r} of {op}"
+    if not isinstance(workload.further_peers, tuple | list):
+        raise FolderError(f"{where} must give its further_peers as a tuple")
+    peers = {peer.name: peer for peer in (EAGER, COMPILE)}
+    for peer in (_resolved(declared, where) for declared in workload.further_peers):
+        if peer.name in (OPKIT, OWN_GPU_TIME, *peers):
+            raise FolderError(f"{where} declares a peer {peer.name!r}, but that name is taken")
+        peers[peer.name] = peer
+    if workload.peers is None:
+        return [peer for peer in peers.values() if kind == "gpu" or peer is not COMPILE]
+    if unknown := [name for name in workload.peers if name not in peers]:
+        raise FolderError(
+            f"{where} names the peer {unknown[0]!r}; its peers are {', '.join(peers)}. Declare others in further_peers."
+        )
+    return [peer for name, peer in peers.items() if name in workload.peers]
 
 
-def peers_of(op: str, only: Collection[str] | None = None) -> tuple[Peer, ...]:
-    peers = {peer.name: peer for peer in (EAGER, COMPILE, *PEERS_BY_OP.get(op.rpartition(".")[2], ()))}
-    if unknown := [name for name in only or () if name not in peers]:
-        raise FolderError(f"a workload of {op} names the peer {unknown[0]!r}; its peers are {', '.join(peers)}")
-    return tuple(peer for name, peer in peers.items() if only is None or name in only)
+def _resolved(declared: object, where: str) -> Peer:
+    try:
+        peer = resolve_name(declared) if isinstance(declared, str) else declared
+    except (ImportError, AttributeError, ValueError) as error:
+        raise FolderError(f"{where} cannot import its peer {declared!r}: {describe_error(error)}") from error
+    if not isinstance(peer, Peer):
+        raise FolderError(f'{where} has {declared!r} in further_peers, which is no Peer and no "module:NAME" of one')
+    return peer
 
 
-def peer_names() -> list[str]:
-    return list(dict.fromkeys(peer.name for peers in ((EAGER, COMPILE), *PEERS_BY_OP.values()) for peer in peers))
+def is_installed(peer: Peer) -> bool:
+    return any(metadata.distributions(name=peer.package))
+
+
+def prepare(peer: Peer, eager: Call, device: torch.device, backward: bool) -> Step | None:
+    """The peer's step, run once so that it is compiled."""
+    # opkit tags the compile cache with the ops loaded so far. No peer uses them, and with the tag a process
+    # would miss what another has warmed.
+    with torch.compiler.config.patch(cache_key_tag=""):  # type: ignore[attr-defined]
+        # A peer may ask L2 to keep its inputs, as Inductor does, which would change the others' times on them.
+        call = peer.adapt(eager.on_copies())
+        if call is None:
+            return None
+        if not isinstance(call, Call):
+            raise FolderError(
+                f"its adapt gave a {type(call).__name__}; it must give dataclasses.replace(call, function=...) or None"
+            )
+        step = Step(call, device, backward)
+        step()
+    return step

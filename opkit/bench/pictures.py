@@ -7,13 +7,11 @@ from pathlib import Path
 
 from opkit.bench import store
 from opkit.bench.results import Row
-from opkit.bench.series import Group, groups_of
+from opkit.bench.series import Group, Panel, groups_of
 from opkit.build.cache import write_atomically
 from opkit.errors import MissingLibraryError, UsageError
 
 SOFTWARE = "opkit bench"  # in a PNG's metadata, it tells opkit's own pictures from those that must be kept
-
-Panel = tuple[Group, str]  # rows, and the name of a pass
 
 
 @dataclass(frozen=True)
@@ -56,4 +54,4 @@ def write(picture: Picture) -> None:
     from opkit.bench.drawing import png
 
     check([picture.path])
-    write_atomically(picture.path.resolve(), png(picture.panels))
+    write_atomically(picture.path.resolve(), png(picture.panels, SOFTWARE))

@@ -6,19 +6,22 @@ from pathlib import Path
 
 from opkit.bench import store, tables
 from opkit.bench.jobs import Job, compiled_jobs, get_ready, jobs_of, measure_job
-from opkit.bench.peers import EAGER, peer_names
+from opkit.bench.peers import COMPILE, EAGER
 from opkit.bench.results import Row
+from opkit.bench.subjects import Opener
 from opkit.bench.warm import warm
 from opkit.errors import UsageError, describe_error
 from opkit.worker import Worker, WorkerLostError
 
 
-def choose(sources: Sequence[str], texts: Sequence[str]) -> tuple[list[list[Job]], list[Row]]:
+def choose(
+    sources: Sequence[str], texts: Sequence[str], host_only: bool, opener: Opener
+) -> tuple[list[list[Job]], list[Row]]:
     """The jobs of each op, and a failed row for each folder that is broken."""
     plans, broken = [], []
     for source in dict.fromkeys(sources):
         try:
-            if jobs := jobs_of(source, texts):
+            if jobs := [job for job in jobs_of(source, texts, opener) if not host_only or job.kind != "gpu"]:
                 plans.append(jobs)
         except UsageError:
             raise
@@ -35,8 +38,10 @@ def contested_first(plans: Sequence[list[Job]]) -> list[list[Job]]:
     return sorted(plans, key=lambda jobs: all(peer == EAGER.name for job in jobs for peer in job.peers))
 
 
-def skipped_peers(wanted: Collection[str] | None) -> list[str]:
-    known = peer_names()
+def skipped_peers(wanted: Collection[str] | None, plans: Sequence[list[Job]], others: Sequence[str]) -> list[str]:
+    """The peers that are not wanted. `others` may be named though no chosen row has them."""
+    planned = (peer for jobs in plans for job in jobs for peer in job.peers)
+    known = list(dict.fromkeys([EAGER.name, COMPILE.name, *others, *planned]))
     for name in wanted or ():
         if name not in known:
             raise UsageError(f"there is no peer {name!r}; the peers are {', '.join(known)}")
@@ -81,6 +86,6 @@ def _measure(worker: Worker, job: Job, skipped: Collection[str], device_type: st
             if lost.culprit in job.peers and lost.culprit not in absent:
                 absent[lost.culprit] = f"failed: {lost}"
                 continue
-            row = Row(job.op, job.label, "host" if job.index is None else "gpu", error=str(lost))
+            row = Row(job.op, job.label, job.kind, error=str(lost))
         row.absent |= absent
         return row

@@ -25,6 +25,9 @@ class Group:
     sizes: tuple[int, ...] = ()
 
 
+Panel = tuple[Group, str]  # rows, and the name of a pass
+
+
 def groups_of(rows: Sequence[Row]) -> list[Group]:
     """For each op its series, and then one group of all its other rows."""
     timed = [row for row in rows if row.kind == "gpu" and row.passes]

@@ -33,10 +33,11 @@ def read(path: Path) -> dict[str, list[Row]]:
 
 
 def update(path: Path, rows: Sequence[Row], drop_others: bool) -> None:
-    """Store rows of one op, each in place of the one with its label."""
-    ops, op = read(path), rows[0].op
-    kept = [] if drop_others else ops.get(op, [])
-    ops[op] = list({row.label: row for row in [*kept, *rows]}.values())
+    """Store rows, each in place of its op's row with that label. `drop_others` drops those ops' other rows."""
+    ops = read(path)
+    for op in dict.fromkeys(row.op for row in rows):
+        kept = [] if drop_others else ops.get(op, [])
+        ops[op] = list({row.label: row for row in [*kept, *rows] if row.op == op}.values())
     entries = {name: {"rows": [asdict(row) for row in ops[name]]} for name in sorted(ops)}
     document = {"format": FORMAT, "version": VERSION, "ops": entries}
     write_atomically(path.resolve(), json.dumps(document, indent=1).encode() + b"\n")

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from opkit.bench.results import OPKIT, Figures, Row
+from opkit.bench.results import HOST_TIME, OPKIT, OWN_GPU_TIME, TARGET_GROUPS, Figures, Row, target_group
 
 Table = list[list[str]]  # the first line is the heading
 
 CAPTIONS = {
     "gpu": "GPU time in microseconds, and peak memory beyond the inputs: forward / forward+backward.",
+    "wall": "opkit's GPU time, then wall times with no CUDA graph, in microseconds: forward / forward+backward.",
+    "chain": "Chained host time of one small call, in microseconds: forward / forward+backward.",
     "host": "Host time of one call on 1,024 elements, in microseconds: without / with requires_grad.",
 }
 
@@ -23,8 +25,11 @@ def row_text(row: Row) -> str:
             parts.append(f"floor {time_text(figures.floor_us)}")
         line = f"  {name}: {', '.join(parts)} us"
         if figures.rival is not None:
-            measure = "the time" if row.kind == "host" else "the speed"
-            line += f"; {ratio_text(figures)} {measure} of {figures.rival}, target {_target(figures)}: {_met(figures)}"
+            measure = "the speed" if row.kind == "gpu" else "the time"
+            against = "its GPU time" if figures.rival == OWN_GPU_TIME else f"{measure} of {figures.rival}"
+            line += f"; {ratio_text(figures)} {against}"
+            if figures.target is not None:
+                line += f", target {_target(figures)}: {_met(figures)}"
         if figures.peak_bytes:
             line += f"; peak {', '.join(f'{who} {_mib(peak)}' for who, peak in figures.peak_bytes.items())} MiB"
         lines.append(line)
@@ -32,7 +37,7 @@ def row_text(row: Row) -> str:
 
 
 def summary_text(rows: Sequence[Row]) -> str:
-    return "\n\n".join([_report(rows, aligned), *measured_on(rows)])
+    return "\n\n".join([_report(rows, aligned), *map(aligned, _counts(rows)), *measured_on(rows)])
 
 
 def summary_markdown(rows: Sequence[Row]) -> str:
@@ -40,32 +45,47 @@ def summary_markdown(rows: Sequence[Row]) -> str:
 
 
 def missed_markdown(rows: Sequence[Row]) -> str:
-    """How many targets are met, and every pass that misses its own, the furthest first."""
-    judged = [(row, name, figures) for row in rows for name, figures in row.passes.items() if figures.met is not None]
-    missed = sorted((entry for entry in judged if not entry[2].met), key=lambda entry: _reach(entry[0], entry[2]))
-    blocks = [f"{len(judged) - len(missed)} of {len(judged)} targets are met."] if judged else []
-    for kind, ratio, target in (("gpu", "Speed-up", "Target"), ("host", "Ratio", "At most")):
+    """How many targets of each group are met, and every pass that misses its own, the furthest first."""
+    blocks = list(map(_markdown, _counts(rows)))
+    for group, judged in _judged(rows).items():
+        missed = sorted((entry for entry in judged if not entry[2].met), key=lambda entry: _reach(entry[0], entry[2]))
         lines = [
             [f"{row.op} {row.label}", name, str(figures.rival), ratio_text(figures), _target(figures)]
             for row, name, figures in missed
-            if row.kind == kind
         ]
         if lines:
-            blocks.append(_markdown([["Missed", "Pass", "Against", ratio, target], *lines]))
+            measures = ["Ratio", "At most"] if group == HOST_TIME else ["Speed-up", "Target"]
+            blocks += [f"{group}:", _markdown([["Missed", "Pass", "Against", *measures], *lines])]
     if failed := [f"- {row.op} {row.label}: FAILED: {row.error.splitlines()[0]}" for row in rows if row.error]:
         blocks.append("\n".join(failed))
     return "\n\n".join(blocks)
 
 
+def _judged(rows: Sequence[Row]) -> dict[str, list[tuple[Row, str, Figures]]]:
+    """The passes that have a verdict, by the group of their target."""
+    passes = [(row, name, figures) for row in rows for name, figures in row.passes.items() if figures.met is not None]
+    return {group: [each for each in passes if target_group(each[0], each[2]) == group] for group in TARGET_GROUPS}
+
+
+def _counts(rows: Sequence[Row]) -> list[Table]:
+    """One table of the targets met in each group, or none if nothing has a target."""
+    lines = [
+        [group, f"{sum(bool(figures.met) for _, _, figures in judged)} of {len(judged)}"]
+        for group, judged in _judged(rows).items()
+        if judged
+    ]
+    return [[["Targets", "Met"], *lines]] if lines else []
+
+
 def _reach(row: Row, figures: Figures) -> float:
     """The share of its target that a pass attains."""
-    assert figures.ratio is not None
-    return figures.target / figures.ratio if row.kind == "host" else figures.ratio / figures.target
+    assert figures.ratio is not None and figures.target is not None
+    return figures.ratio / figures.target if row.kind == "gpu" else figures.target / figures.ratio
 
 
 def _report(rows: Sequence[Row], layout: Callable[[Table], str]) -> str:
     blocks = []
-    for kind, table in (("gpu", _gpu_table), ("host", _host_table)):
+    for kind, table in (("gpu", _gpu_table), ("wall", _ratio_table), ("chain", _ratio_table), ("host", _host_table)):
         if chosen := [row for row in rows if row.kind == kind]:
             blocks += [CAPTIONS[kind], layout(table(chosen))]
     if notes := [f"- {row.op} {row.label}: {note.splitlines()[0]}" for row in rows for note in _notes(row)]:
@@ -73,10 +93,14 @@ def _report(rows: Sequence[Row], layout: Callable[[Table], str]) -> str:
     return "\n\n".join(blocks)
 
 
-def _gpu_table(rows: Sequence[Row]) -> Table:
+def _contenders(rows: Sequence[Row]) -> list[str]:
     ran = (name for row in rows for figures in row.passes.values() for name in figures.times_us)
     wanted = (name for row in rows for name, reason in row.absent.items() if reason != "skipped")
-    contenders = list(dict.fromkeys([OPKIT, *ran, *wanted]))
+    return sorted(dict.fromkeys([OPKIT, *ran, *wanted]), key=lambda name: name != OWN_GPU_TIME)
+
+
+def _gpu_table(rows: Sequence[Row]) -> Table:
+    contenders = _contenders(rows)
     memory_rivals = [name for name in contenders if name in MEMORY_RIVALS]
     peaks = ["Peak MiB", "Fastest peer's", *(f"{name}'s" for name in memory_rivals)]
     table = [["Workload", *contenders, "Floor", "Speed-up", "Target", "Met", *peaks]]
@@ -93,6 +117,14 @@ def _gpu_table(rows: Sequence[Row]) -> Table:
             ]
         )
     return table
+
+
+def _ratio_table(rows: Sequence[Row]) -> Table:
+    contenders = _contenders(rows)
+    return [
+        ["Workload", *contenders, "Ratio", "At most", "Met"],
+        *([f"{row.op} {row.label}", *(_times(row, name) for name in contenders), *_verdict(row)] for row in rows),
+    ]
 
 
 def _host_table(rows: Sequence[Row]) -> Table:
@@ -136,6 +168,8 @@ def ratio_text(figures: Figures) -> str:
 
 
 def _target(figures: Figures) -> str:
+    if figures.target is None:
+        return "-"
     return "parity" if figures.target == 1 else f"{figures.target:g}x"
 
 
@@ -150,6 +184,8 @@ def _notes(row: Row) -> Iterable[str]:
     for name, figures in row.passes.items():
         for contender in figures.too_fast:
             yield f"SUSPECT: {contender}'s {name} is faster than the memory allows"
+        for contender in figures.gpu_paced:
+            yield f"SUSPECT: the GPU set the pace of {contender}'s {name}, so the call is not small enough"
 
 
 def measured_on(rows: Sequence[Row]) -> list[str]:

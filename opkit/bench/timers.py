@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
@@ -22,10 +23,25 @@ BUDGET_US = 50_000  # the most GPU time for one figure, if that allows the fewes
 REPLAY_US = 2_000  # a graph is filled with calls up to this, so that the gap between replays does not count
 MOST_CALLS_PER_GRAPH = 200
 FEWEST_REPLAYS, MOST_REPLAYS = 3, 11
+WARM_UP_RUNS = 6  # the first few calls of a layout do work that later ones are spared
+
+
+class Lap(NamedTuple):
+    """One run by the wall clock, from an idle device to an idle device."""
+
+    wall_us: float
+    waiting_us: float  # the part of it after the host had finished
 
 
 def announce_nothing(name: str | None) -> None:
     """For callers that do not outlive a crash."""
+
+
+def warm_up(runs: Mapping[str, Run], announce: Announce) -> None:
+    for name, run in runs.items():
+        announce(name)
+        for _ in range(WARM_UP_RUNS):
+            run()
 
 
 class Timer:
@@ -33,6 +49,7 @@ class Timer:
 
     device = torch.device("cpu")
     cache_bytes = 0
+    chain_rounds = FEWEST_REPLAYS
 
     @cached_property
     def device_name(self) -> str:
@@ -59,15 +76,30 @@ class Timer:
     def compare(
         self, runs: Mapping[str, Run], uncapturable: Collection[str] = (), announce: Announce = announce_nothing
     ) -> dict[str, float]:
-        """The median microseconds of each run. They take turns, so that a drifting clock favours none."""
-        samples: dict[str, list[float]] = {name: [] for name in runs}
-        for _ in range(FEWEST_REPLAYS):
+        """The median microseconds of each run."""
+        laps = self.laps(runs, FEWEST_REPLAYS, announce)
+        return {name: statistics.median(lap.wall_us for lap in own) for name, own in laps.items()}
+
+    def laps(self, runs: Mapping[str, Run], rounds: int, announce: Announce) -> dict[str, list[Lap]]:
+        """Time each run by the wall clock in every round. They take turns, so that a drifting clock favours none."""
+        laps: dict[str, list[Lap]] = {name: [] for name in runs}
+        self.synchronize()
+        for _ in range(rounds):
             for name, run in runs.items():
                 announce(name)
-                start = time.perf_counter()
-                run()
-                samples[name].append((time.perf_counter() - start) * 1e6)
-        return {name: statistics.median(times) for name, times in samples.items()}
+                laps[name].append(self._lap(run))
+        return laps
+
+    def _lap(self, run: Run) -> Lap:
+        start = time.perf_counter()
+        run()
+        launched = time.perf_counter()
+        self.synchronize()
+        finished = time.perf_counter()
+        # Synchronising takes as long as a small call even on an idle device. That much is the harness's, not the run's.
+        self.synchronize()
+        waiting = max(finished - launched - (time.perf_counter() - finished), 0.0)
+        return Lap((launched - start + waiting) * 1e6, waiting * 1e6)
 
 
 @dataclass(frozen=True)
@@ -78,6 +110,8 @@ class _Graph:
 
 class GraphTimer(Timer):
     """GPU time, free of the host's, from CUDA-graph replays."""
+
+    chain_rounds = 20
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
@@ -97,7 +131,7 @@ class GraphTimer(Timer):
         free, _ = torch.cuda.mem_get_info()
         source = torch.randn(min(2**29, free // 4) // 4, device=self.device)
         result = torch.empty_like(source)
-        return 2 * source.nbytes / self.compare({"neg": lambda: torch.neg(source, out=result)})["neg"]
+        return 2 * source.nbytes / self.compare({"stream": lambda: torch.neg(source, out=result)})["stream"]
 
     @contextmanager
     def session(self) -> Iterator[None]:

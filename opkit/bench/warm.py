@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from opkit.bench.jobs import Job, compiled_jobs, warm_job
-from opkit.bench.peers import COMPILE, peers_of
+from opkit.bench.peers import COMPILE
 from opkit.bench.results import OPKIT
 from opkit.worker import Worker, WorkerLostError
 
@@ -24,19 +24,21 @@ Task = tuple[Job, str, bool]  # a row, a contender, and whether the pass include
 
 def tasks_of(jobs: Sequence[Job], skipped: Collection[str], processes: int) -> list[Task]:
     """Those that one process must do alone come first, so that the shared ones even out the end."""
+    timed_on_gpu = {(job.source, job.index) for job in jobs if job.kind == "gpu"}
+    jobs = [job for job in jobs if job.kind != "wall" or (job.source, job.index) not in timed_on_gpu]
     compiled = compiled_jobs(jobs, skipped)
     # Backward takes longer to compile, so it starts first.
     alone = [(job, COMPILE.name, backward) for backward in (True, False) for job in compiled if backward in job.passes]
     shared: list[Task] = []
     for job in jobs:
-        for peer in peers_of(job.op, job.peers):
-            if peer.warming is None or peer.name in skipped or not peer.installed:
+        for peer, warming in job.warming:
+            if peer in skipped:
                 continue
-            if peer.warming == "shared":
-                shared += [(job, peer.name, any(job.passes))] * processes
+            if warming == "shared":
+                shared += [(job, peer, any(job.passes))] * processes
             else:
-                alone.append((job, peer.name, any(job.passes)))
-    builds = [(job, OPKIT, any(job.passes)) for job in jobs if job.passes]
+                alone.append((job, peer, any(job.passes)))
+    builds = [(job, OPKIT, any(job.passes)) for job in jobs]
     return alone + builds + shared if alone or shared or len(builds) >= MANY_BUILDS else []
 
 

@@ -5,11 +5,12 @@ from opkit.core.domains import integers, one_of, reals
 from opkit.core.elementwise import Elementwise
 from opkit.core.rounding import may_round, rounded
 from opkit.core.rowwise import Rowwise, column, per_row, row
-from opkit.core.workload import Sample, Workload
+from opkit.core.workload import Peer, Sample, Workload
 
 __all__ = [
     "Custom",
     "Elementwise",
+    "Peer",
     "Rowwise",
     "Sample",
     "Workload",

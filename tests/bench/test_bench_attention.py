@@ -8,17 +8,17 @@ import pytest
 import torch
 
 import opkit
-from opkit.bench import tables
+from opkit.bench import jobs, tables
 from opkit.bench.autotuning import compiling_a_share
 from opkit.bench.calls import Step, make_calls
-from opkit.bench.jobs import Job
 from opkit.bench.measure import measure
-from opkit.bench.peers import Peer, peers_of
+from opkit.bench.peers import peers_of, prepare
 from opkit.bench.results import Figures, Row
 from opkit.bench.timers import Timer
 from opkit.bench.warm import tasks_of
 from opkit.ops.attention_core import workloads as core
 from opkit.ops.triangle_attention import workloads as triangle
+from opkit.suite.attention import TRIANGLE_TRIFAST
 
 CPU = torch.device("cpu")
 
@@ -37,7 +37,8 @@ def eager_call(workload):
 def test_sdpa_does_the_same_work_as_the_baseline(op, workload, gradient_count):
     eager = Step(eager_call(workload), CPU, True)
     (out,), gradients = eager()
-    sdpa = peers_of(op, ["sdpa"])[0].prepare(eager.call, CPU, True)
+    (peer,) = peers_of(op, replace(workload, peers=("sdpa",)))
+    sdpa = prepare(peer, eager.call, CPU, True)
     sdpa.upstream = [eager.upstream[0].view_as(sdpa.upstream[0])]
     (their_out,), their_gradients = sdpa()
     assert len(gradients) == gradient_count
@@ -54,7 +55,8 @@ def test_sdpa_does_the_same_work_as_the_baseline(op, workload, gradient_count):
     ],
 )
 def test_the_kernels_pass_the_check_of_a_small_row(op, workload):
-    row = measure(op, replace(workload, function=getattr(opkit, op)), peers_of(op, ["eager", "sdpa"]), Timer())
+    workload = replace(workload, function=getattr(opkit, op), peers=("eager", "sdpa"))
+    row = measure(op, workload, peers_of(op, workload), Timer())
     assert (row.error, row.absent) == (None, {})
     assert [list(figures.times_us) for figures in row.passes.values()] == [["opkit", "eager", "sdpa"]] * 2
 
@@ -67,23 +69,23 @@ def test_trifast_gets_heads_first_and_a_mask_of_what_to_drop(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "trifast", SimpleNamespace(triangle_attention=as_trifast))
     eager = eager_call(triangle.workload(21, "fp32", (1.5, 1.5)))
-    (theirs,) = peers_of("triangle_attention", ["trifast"])[0].adapt(eager).outputs(CPU)
+    (theirs,) = TRIANGLE_TRIFAST.adapt(eager).outputs(CPU)
     torch.testing.assert_close(theirs.transpose(1, 2), eager.outputs(CPU)[0])
 
 
 @pytest.mark.parametrize(("op", "module"), [("attention_core", core), ("triangle_attention", triangle)])
 def test_every_row_names_known_peers(op, module):
     for workload in module.WORKLOADS:
-        assert tuple(peer.name for peer in peers_of(op, workload.peers)) == workload.peers
+        assert tuple(peer.name for peer in peers_of(op, workload)) == workload.peers
 
 
 def test_every_process_shares_an_autotuner_after_the_single_tasks(monkeypatch):
-    monkeypatch.setattr(Peer, "installed", True)
-    job = Job("triangle_attention", "triangle_attention", "row", 0, (False, True), triangle.PEERS["bf16"])
+    monkeypatch.setattr(jobs, "is_installed", lambda peer: True)
+    job = jobs.jobs_of("triangle_attention")[0]
     assert tasks_of([job], [], 3) == [(job, name, True) for name in ["cuequivariance", "opkit", *["trifast"] * 3]]
     assert tasks_of([job], ["trifast", "cuequivariance"], 3) == []
-    monkeypatch.setattr(Peer, "installed", False)
-    assert tasks_of([job], [], 3) == []
+    monkeypatch.setattr(jobs, "is_installed", lambda peer: False)
+    assert tasks_of(jobs.jobs_of("triangle_attention")[:1], [], 3) == []
 
 
 def test_a_kernel_is_claimed_once_and_no_tuning_is_remembered(tmp_path):

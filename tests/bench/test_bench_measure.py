@@ -6,26 +6,18 @@ import pytest
 import torch
 from torch import nn
 
-from opkit.backends.device import launch_counts
 from opkit.bench.calls import Call, make_calls
 from opkit.bench.measure import measure
-from opkit.bench.peers import EAGER, Peer
+from opkit.bench.peers import EAGER, prepare
 from opkit.bench.results import Figures, judge
 from opkit.bench.timers import GraphTimer, Timer
 from opkit.core.domains import reals
-from opkit.core.workload import Sample, Workload
+from opkit.core.workload import Peer, Sample, Workload
+from tests.bench.helpers import as_kernel
 
 X = Sample((8, 16), torch.float32)
 X_BYTES = 8 * 16 * 4
 CPU = torch.device("cpu")
-
-
-def as_kernel(function):
-    def kernel(*args, **kwargs):
-        launch_counts["test", "stand-in"] += 1
-        return function(*args, **kwargs)
-
-    return kernel
 
 
 def row_of(function, baseline=None, args=(X,), peers=(EAGER,), timer=None, **fields):
@@ -160,7 +152,7 @@ def test_a_speed_beyond_the_memory_is_flagged_on_large_data_only():
 def test_a_peer_gets_the_same_arguments_in_memory_of_its_own():
     x, spread = torch.randn(4, 8, requires_grad=True).T, torch.randn(8, 1).expand(8, 4)
     eager = Call(torch.add, (x,), {"other": spread, "alpha": 2})
-    call = EAGER.prepare(eager, CPU, backward=True).call
+    call = prepare(EAGER, eager, CPU, backward=True).call
     assert call.kwargs["alpha"] == 2
     for own, given in zip(call.arguments, (x, spread), strict=True):
         assert torch.equal(own, given) and own.data_ptr() != given.data_ptr()
@@ -171,11 +163,13 @@ def test_peers_that_are_missing_failing_or_unsuited_cost_nothing_else():
     peers = [
         Peer("absent", lambda call: call, package="no-such-package"),
         Peer("broken", lambda call: dataclasses.replace(call, function=lambda x: 1 / 0)),
+        Peer("bare", lambda call: torch.sin),
         Peer("unsuited", lambda call: None),
         Peer("columns", lambda call: dataclasses.replace(call, args=(call.args[0].T,)), capturable=False),
     ]
     timer = FixedTimer()
     row = row_of(torch.sin, peers=peers, timer=timer)
+    assert "must give dataclasses.replace(call" in row.absent.pop("bare")
     assert row.absent == {"absent": "missing", "broken": "failed: ZeroDivisionError: division by zero"}
     assert list(row.passes["forward+backward"].times_us) == ["opkit", "columns"]
     assert timer.uncapturable == ["columns"]
@@ -208,3 +202,12 @@ def test_graphs_and_the_profiler_both_time_forward_and_backward():
         assert list(figures.times_us) == ["opkit", "eager", "profiled"]
         assert min(figures.times_us.values()) > 0
         assert figures.peak_bytes["opkit"] >= X_BYTES
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("kind", "rival"), [("chain", "eager"), ("wall", "GPU time")])
+def test_host_rows_run_on_the_gpu(kind, rival):
+    workload = Workload("tiny", (X,), function=as_kernel(torch.sin), baseline=torch.sin)
+    row = measure("op", workload, [EAGER], GraphTimer(), kind=kind)
+    assert (row.error, [figures.rival for figures in row.passes.values()]) == (None, [rival] * 2)

@@ -8,13 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from opkit.bench import jobs, models
+from opkit.bench import jobs, subjects
 from opkit.bench.calls import Call
 from opkit.bench.measure import measure
-from opkit.bench.peers import EAGER, peers_of
+from opkit.bench.peers import EAGER
 from opkit.bench.timers import Timer
 from opkit.core.packages import PackagedOp
-from opkit.errors import FolderError
+from opkit.suite import liger, models
+from opkit.suite.catalogue import open_subject
 
 
 @pytest.fixture
@@ -42,22 +43,24 @@ def test_a_tolerance_is_enforced(small_block):
 
 def test_a_row_runs_only_its_own_peers(small_block, monkeypatch):
     monkeypatch.setitem(models.MODELS, "gpt_block", lambda: [replace(small_block[1], peers=("eager",))])
-    (job,) = jobs.jobs_of("gpt_block")
-    row = jobs.measure_job(job, [], "cpu", lambda name: None)
-    assert (list(row.passes["forward"].times_us), row.absent) == (["opkit", "eager"], {})
-    with pytest.raises(FolderError, match="'liger'; its peers are eager, compile"):
-        peers_of("gelu", ["liger"])
+    monkeypatch.setattr(jobs, "_opened", lambda opener, source: opener(source))  # it would keep this model
+    planned = jobs.jobs_of("gpt_block", opener=open_subject)
+    on_gpu, wall = (jobs.measure_job(job, [], "cpu", lambda name: None) for job in planned)
+    assert (list(on_gpu.passes["forward"].times_us), on_gpu.absent) == (["opkit", "eager"], {})
+    assert list(wall.passes["forward"].times_us) == ["GPU time", "opkit", "eager"]
+    assert [row.label for row in (on_gpu, wall)] == [job.label for job in planned]
 
 
 def test_an_op_of_a_package_is_stored_under_its_full_name(folder, monkeypatch):
     assert {job.op for job in jobs.jobs_of(str(folder))} == {"softclip"}
-    monkeypatch.setattr(jobs, "installed_ops", lambda: ([PackagedOp("acme.ops", folder.resolve())], []))
+    monkeypatch.setattr(subjects, "installed_ops", lambda: ([PackagedOp("acme.ops", folder.resolve())], []))
     assert {job.op for job in jobs.jobs_of(str(folder))} == {"acme.softclip"}
 
 
 def test_each_text_adds_rows():
-    labels = [job.label for job in jobs.jobs_of("gpt_block", ["bf16x3", "768 bf16"])]
-    assert labels == ["128x512x768 bf16", "128x512x768 fp32 as bf16x3"]
+    labels = [job.label for job in jobs.jobs_of("gpt_block", ["bf16x3", "768 bf16"], open_subject)]
+    assert labels[::2] == ["128x512x768 bf16", "128x512x768 fp32 as bf16x3"]
+    assert labels[1::2] == [f"{label}, wall time" for label in labels[::2]]
 
 
 def test_liger_is_given_the_same_work(monkeypatch):
@@ -77,6 +80,6 @@ def test_liger_is_given_the_same_work(monkeypatch):
         ("rms_norm", ((8,), weight), ((3, 8), x)),
         ("softmax", (-1,), (0,)),
     ]:
-        (liger,), eager = peers_of(op, ["liger"]), Call(getattr(F, op), (x, *args), {})
-        torch.testing.assert_close(liger.adapt(eager).outputs(x.device), eager.outputs(x.device))
-        assert liger.adapt(replace(eager, args=(x, *unsuited))) is None
+        peer, eager = getattr(liger, op.upper()), Call(getattr(F, op), (x, *args), {})
+        torch.testing.assert_close(peer.adapt(eager).outputs(x.device), eager.outputs(x.device))
+        assert peer.adapt(replace(eager, args=(x, *unsuited))) is None

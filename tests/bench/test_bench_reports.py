@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from opkit.bench import docs, store, tables
+from opkit.bench import store, tables
 from opkit.bench.compare import changes_text
-from opkit.bench.results import Figures, Row, judge
+from opkit.bench.results import Figures, Row, judge, judge_host
 from opkit.bench.series import groups_of
 from opkit.cli import bench, main
+from opkit.suite import docs
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -113,7 +114,9 @@ def test_a_page_names_its_one_setting_once_and_its_worst_miss_first(tmp_path):
     text = docs.render(page, {"mine": rows})
     assert text.count("Measured on") == text.count("Measured on H100, today: torch 2.11.0, vesin 1.") == 1
     assert (
-        text.index("1 of 3 targets are met") < text.index("| mine far | forward") < text.index("| mine near | forward")
+        text.index("| Against eager torch alone | 1 of 3 |")
+        < text.index("| mine far | forward")
+        < text.index("| mine near | forward")
     )
     assert len(tables.measured_on([*rows, row("newer", torch="2.13.0")])) == 2
 
@@ -122,3 +125,29 @@ def test_the_pages_follow_the_stored_results():
     results = store.read(DOCS / "benchmarks.json")
     for page in DOCS.glob("benchmarks*.md"):
         assert page.read_text() == docs.render(page, results), "run the second command of docs/benchmarks.md"
+
+
+def test_targets_are_counted_in_groups():
+    def judged(kind, times, counted=None, target=1.0):
+        figures = Figures({"opkit": 100.0, **times}, target)
+        (judge if kind == "gpu" else judge_host)(figures, counted)
+        return Row("mine", kind, kind, passes={"forward": figures})
+
+    rows = [
+        judged("gpu", {"eager": 200.0, "compile": 50.0}),
+        judged("gpu", {"eager": 200.0, "compile": 300.0}),
+        judged("gpu", {"vesin": 200.0}),
+        judged("gpu", {"eager": 200.0}),
+        judged("gpu", {"eager": 200.0, "compile": 50.0}, ["eager"]),
+        judged("host", {"torch.relu": 200.0}),
+        judged("chain", {"eager": 50.0}),
+        judged("chain", {"eager": 50.0}, target=None),
+        judged("wall", {"GPU time": 90.0}, target=1.15),
+        judged("wall", {"GPU time": 80.0}, target=1.15),
+    ]
+    counts = ["Against the field's fastest | 2 of 3", "Against eager torch alone | 2 of 2", "Host time | 2 of 4"]
+    page, terminal = tables.missed_markdown(rows), " ".join(tables.summary_text(rows).split())
+    assert all(line in page and line.replace(" |", "") in terminal for line in counts)
+    assert page.index("Host time:") < page.index("| mine chain |") < page.index("| mine wall | forward | GPU time |")
+    assert "| mine wall | 80.0 | 100 | 1.25x | 1.15x | missed |" in tables.summary_markdown(rows)
+    assert "newly missed (the target was none, and is 1x)" in changes_text([rows[7]], [rows[6]])

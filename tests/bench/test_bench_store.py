@@ -1,6 +1,8 @@
 """Stored results, and the tables that are written from them."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -108,3 +110,28 @@ def test_a_marker_chooses_rows(results, tmp_path, filters, shown):
     page.write_text(f"<!-- bench: gelu neg {filters} -->\n<!-- /bench -->\n")
     assert main(["bench", "--no-run", "--json", str(results), "--docs", str(page)]) == (0 if shown else 2)
     assert [name for name in ("gelu a", "gelu b", "neg a") if f"| {name} |" in page.read_text()] == shown
+
+
+def test_a_merge_replaces_and_adds_only_the_chosen_rows(results, tmp_path, capsys):
+    chain = replace(row("gelu", "chained host time"), kind="chain")
+    fresh = tmp_path / "fresh.json"
+    store.update(fresh, [row("gelu", "b", 50.0), chain, row("mul", "a")], drop_others=True)
+    command = ["bench", "--json", str(results), "--merge", str(fresh)]
+    assert main([*command, "--host"]) == 0
+    assert store.read(results) == {"gelu": [row("gelu", "a"), row("gelu", "b"), chain], "neg": [row("neg", "a")]}
+    assert main(command) == 0
+    merged = {"gelu": [row("gelu", "a"), row("gelu", "b", 50.0), chain], "mul": [row("mul", "a")]}
+    assert store.read(results) == merged | {"neg": [row("neg", "a")]}
+    assert main(["bench", "--merge", str(fresh)]) == main([*command[:-1], str(tmp_path / "absent.json")]) == 2
+    assert "absent.json does not exist" in capsys.readouterr().err
+
+
+def test_a_file_of_the_first_release_opens_whole(tmp_path, capsys):
+    released, copy = Path(__file__).parents[1] / "stored" / "benchmarks.json", tmp_path / "copy.json"
+    assert main(["bench", "--json", str(copy), "--merge", str(released), "--compare", str(released)]) == 0
+    assert "Passes that changed: 0." in capsys.readouterr().out
+    rewritten = json.loads(copy.read_text())
+    for entry in rewritten["ops"].values():
+        for figures in (figures for stored in entry["rows"] for figures in stored["passes"].values()):
+            assert figures.pop("gpu_paced") == []
+    assert rewritten == json.loads(released.read_text())

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import opkit
-from opkit.bench.plain_pair import randomize
+from opkit.suite.plain_pair import randomize
 from tests.attention.plain import plain_core, plain_triangle
 
 

@@ -8,9 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import opkit
 from examples import train_gpt
-from opkit.bench.plain_gpt import PlainGPTBlock
 from opkit.errors import InputError
 from opkit.nn.qkv import project_qkv
+from opkit.suite.plain_gpt import PlainGPTBlock
 
 KERNELBENCH = {"atol": 1e-4, "rtol": 1e-4}
 

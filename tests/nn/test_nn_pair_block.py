@@ -5,9 +5,10 @@ import torch
 
 import opkit
 from examples import pairformer
-from opkit.bench import jobs, models, plain_pair, verify
+from opkit.bench import verify
 from opkit.bench.calls import Call, Step, make_calls
-from opkit.bench.peers import peers_of
+from opkit.suite import models, plain_pair
+from opkit.suite.multiplication import PAIR_BLOCK_CUEQUIVARIANCE, UPDATE_CUEQUIVARIANCE
 from tests.attention.plain import assert_near
 from tests.nn.pairs import draw_pair, mock_libraries, results
 
@@ -19,13 +20,12 @@ def test_the_block_its_baseline_and_its_peer_do_the_same_work(monkeypatch):
     calls, (z, mask) = mock_libraries(monkeypatch), draw_pair((2,), 5, 32)
     ours, eager = opkit.nn.PairBlock(*SIZES), Call(plain_pair.PlainPairBlock(*SIZES), (z, mask), {})
     ours.load_state_dict(eager.function.state_dict())
-    (peer,) = peers_of("pair_block", ["cuequivariance"])
     expected = results(eager.widened().function, z.double(), mask)
     for block, options in [
         (ours, {}),
         (ours, {"chunk_size": 2}),
         (eager.function, {}),
-        (peer.adapt(eager).function, {}),
+        (PAIR_BLOCK_CUEQUIVARIANCE.adapt(eager).function, {}),
     ]:
         assert_near(results(block, z, mask, **options), expected, 1e-4)
     assert calls == ["cuequivariance multiplication"] * 2 + ["cuequivariance attention"] * 2
@@ -39,7 +39,7 @@ def test_the_benchmarks_row_passes_its_checks(monkeypatch):
     ours.function.tri_att_end.starting = True
     with pytest.raises(verify.WrongResultError):
         verify.verify(step, eager)
-    assert [job.label.split()[0] for job in jobs.jobs_of("pair_block")] == ["N=384", "N=768", "N=500"]
+    assert [row.label.split()[0] for row in models.MODELS["pair_block"]()] == ["N=384", "N=768", "N=500"]
 
 
 def test_the_multiplications_peer_gets_each_argument_by_name(monkeypatch):
@@ -48,8 +48,7 @@ def test_the_multiplications_peer_gets_each_argument_by_name(monkeypatch):
     shapes = (4,), (4,), (12, 4), None, (12, 4), None, (6,), (6,), (4, 6), None, (4, 4), None
     arguments = x, "incoming", mask, *(shape and torch.randn(shape) for shape in shapes)
     eager = Call(opkit.triangle_multiplicative_update, arguments, {})
-    (peer,) = peers_of("triangle_multiplicative_update", ["cuequivariance"])
-    torch.testing.assert_close(peer.adapt(eager).outputs(x.device), eager.outputs(x.device))
+    torch.testing.assert_close(UPDATE_CUEQUIVARIANCE.adapt(eager).outputs(x.device), eager.outputs(x.device))
 
 
 def test_the_example_compares_the_switches(capsys, monkeypatch):

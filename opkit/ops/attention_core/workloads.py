@@ -8,6 +8,7 @@ from torch import Tensor
 from opkit.core.workload import Sample, Workload
 
 KEPT_KEYS = 0.9
+FURTHER_PEERS = "opkit.suite.attention:CORE_SDPA", "opkit.suite.attention:CORE_SDPA_EFFICIENT"
 
 
 def flops(sizes: Any, heads: int) -> tuple[int, int]:
@@ -41,6 +42,7 @@ def workload(shape: tuple[int, int, int, int], name: str, dtype: torch.dtype, sp
         target=(speed_up, speed_up),
         # In fp32 SDPA has only one fused kernel, so there is no second to try.
         peers=("eager", "sdpa") if dtype == torch.float32 else ("eager", "sdpa", "sdpa-efficient"),
+        further_peers=FURTHER_PEERS,
         floor=False,
     )
 
@@ -48,4 +50,13 @@ def workload(shape: tuple[int, int, int, int], name: str, dtype: torch.dtype, sp
 WORKLOADS = [
     workload((1024, 8, 256, 8), "bf16", torch.bfloat16, 1.3),
     workload((1024, 8, 256, 8), "fp32", torch.float32, 2.0),
+    Workload(
+        "1x4x32x32 bf16, full bias",
+        (Sample((1, 4, 32, 32), torch.bfloat16),) * 4,
+        baseline=baseline,
+        peers=("sdpa",),
+        further_peers=FURTHER_PEERS,
+        chained=True,
+        host_target=(2.5, 3.0),
+    ),
 ]

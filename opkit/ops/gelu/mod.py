@@ -3,7 +3,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from opkit.core import Elementwise, one_of, reals
+from opkit.core import Elementwise, Sample, Workload, one_of, reals
 
 _op = Elementwise(
     __file__,
@@ -13,6 +13,13 @@ _op = Elementwise(
     workloads=[
         *Elementwise.rows("none", lambda x: (x, "none")),
         *(replace(row, peers=("eager", "compile")) for row in Elementwise.rows("tanh", lambda x: (x, "tanh"))),
+        Workload(
+            "32x32 bf16",
+            (Sample((32, 32), torch.bfloat16),),
+            baseline=torch.nn.functional.gelu,
+            chained=True,
+            host_target=(1.5, 1.4),
+        ),
     ],
 )
 

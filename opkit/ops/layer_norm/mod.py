@@ -7,6 +7,8 @@ from torch import Tensor
 from opkit.core import Rowwise, Sample, column, reals, row
 from opkit.core.rowwise.workloads import sized, sweep
 
+_LIGER = ("opkit.suite.liger:LAYER_NORM",)
+
 
 def _arguments(x: Sample) -> tuple[Any, ...]:
     return x, x.shape[1:], Sample(x.shape[1:], x.dtype), Sample(x.shape[1:], x.dtype)
@@ -20,11 +22,12 @@ _op = Rowwise(
     saves=["input", "weight"],
     baseline=torch.nn.functional.layer_norm,
     workloads=[
-        sized(589824, 128, _arguments, (1.0, 1.1)),
-        sized(65536, 768, _arguments, (1.0, 1.1)),
-        sized(16384, 4096, _arguments, (1.0, 1.15)),
-        sized(65536, 833, _arguments),
+        sized(589824, 128, _arguments, (1.0, 1.1), further_peers=_LIGER),
+        sized(65536, 768, _arguments, (1.0, 1.1), further_peers=_LIGER),
+        sized(16384, 4096, _arguments, (1.0, 1.15), further_peers=_LIGER),
+        sized(65536, 833, _arguments, further_peers=_LIGER),
         *sweep(_arguments),
+        sized(32, 128, _arguments, peers=("eager",), chained=True, host_target=(1.3, 2.0)),
     ],
 )
 

@@ -1,5 +1,6 @@
 """The rows of `opkit bench neighbor_pairs`: uniform atoms in a periodic cube, with about 26 pairs each."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,7 +36,15 @@ def workload(atoms: int, speed_up: float) -> Workload:
         backward=False,
         target=(speed_up, 1.0),
         peers=("vesin",),
+        further_peers=("opkit.suite.vesin:NEIGHBOR_PAIRS",),
     )
 
 
-WORKLOADS = [workload(2_000, 1.0), workload(20_000, 1.5), workload(100_000, 1.0), workload(1_000_000, 2.5)]
+WORKLOADS = [
+    workload(2_000, 1.0),
+    workload(20_000, 1.5),
+    workload(100_000, 1.0),
+    workload(1_000_000, 2.5),
+    # A small molecule's list, whose time is mostly the host's.
+    replace(workload(300, 1.0), peers=(), host_target=(3.5, 3.5)),
+]

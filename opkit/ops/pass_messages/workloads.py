@@ -15,8 +15,8 @@ def baseline(neighbors: Tensor, messages: Tensor, states: Tensor) -> Tensor:
     return states.index_add(0, neighbors[0], messages).index_add(0, neighbors[1], messages)
 
 
-def random_pairs(device: torch.device, shuffled: bool = False) -> Tensor:
-    first, second = torch.randint(ATOMS, (2, PAIRS), dtype=torch.int32, device=device)
+def random_pairs(device: torch.device, shuffled: bool = False, pairs: int = PAIRS, atoms: int = ATOMS) -> Tensor:
+    first, second = torch.randint(atoms, (2, pairs), dtype=torch.int32, device=device)
     return torch.stack([first if shuffled else first.sort().values, second])
 
 
@@ -30,4 +30,11 @@ WORKLOADS = [
     *(workload(width, target=(1.5, 1.3)) for width in (48, 128)),
     *(workload(width, shuffled=True, backward=False) for width in (48, 128)),
     *(workload(width, peers=("eager",)) for width in (50, 64, 80)),
+    Workload(
+        "256 sorted pairs F=48 fp32",
+        (partial(random_pairs, pairs=256, atoms=32), Sample((256, 48), torch.float32), Sample((32, 48), torch.float32)),
+        baseline=baseline,
+        chained=True,
+        host_target=(1.0, 2.0),
+    ),
 ]

@@ -4,6 +4,8 @@ from torch import Tensor
 from opkit.core import Rowwise, row
 from opkit.core.rowwise.workloads import sized, sweep
 
+_LIGER = ("opkit.suite.liger:SOFTMAX",)
+
 _op = Rowwise(
     __file__,
     tensors={"input": row()},
@@ -11,10 +13,10 @@ _op = Rowwise(
     autocast="float32",
     baseline=torch.softmax,
     workloads=[
-        sized(262144, 384, lambda x: (x, 1)),
-        sized(16384, 4096, lambda x: (x, 1), (1.5, 1.15)),
-        sized(2048, 50257, lambda x: (x, 1), (1.2, 1.5)),
-        sized(65536, 833, lambda x: (x, 1)),
+        sized(262144, 384, lambda x: (x, 1), further_peers=_LIGER),
+        sized(16384, 4096, lambda x: (x, 1), (1.5, 1.15), further_peers=_LIGER),
+        sized(2048, 50257, lambda x: (x, 1), (1.2, 1.5), further_peers=_LIGER),
+        sized(65536, 833, lambda x: (x, 1), further_peers=_LIGER),
         *sweep(lambda x: (x, 1)),
         *sweep(lambda x: (x, 0), [4096], "dim 0"),
     ],

@@ -1,5 +1,7 @@
 """The rows of `opkit bench triangle_attention`: a pair bias that takes a gradient, and a random mask."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,11 @@ PEERS = {
     "TF32": ("eager", "sdpa", "cuequivariance"),
     "fp32": ("eager", "sdpa", "trifast"),
 }
+FURTHER_PEERS = (
+    "opkit.suite.attention:TRIANGLE_SDPA",
+    "opkit.suite.attention:TRIANGLE_TRIFAST",
+    "opkit.suite.attention:TRIANGLE_CUEQUIVARIANCE",
+)
 
 
 def baseline(
@@ -37,6 +44,7 @@ def workload(tokens: int, precision: str, target: tuple[float, float]) -> Worklo
         baseline=baseline,
         target=target,
         peers=PEERS[precision],
+        further_peers=FURTHER_PEERS,
         allow_tf32=precision == "TF32",
         floor=False,
     )
@@ -48,4 +56,6 @@ WORKLOADS = [
     workload(500, "bf16", (1.0, 1.0)),
     workload(384, "TF32", (1.2, 1.2)),
     workload(384, "fp32", (1.5, 1.5)),
+    # Up to 100 tokens cuEquivariance runs plain torch in place of its kernels.
+    replace(workload(128, "bf16", (1.0, 1.0)), peers=("cuequivariance",), chained=True, host_target=(0.3, 0.35)),
 ]

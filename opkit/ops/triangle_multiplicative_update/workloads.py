@@ -38,6 +38,7 @@ def workload(
         f"N={tokens} C={width} {name}",
         (Sample((1, tokens, tokens, width), x), "outgoing", partial(random_mask, tokens, x), *weights),
         baseline=baseline,
+        further_peers=("opkit.suite.multiplication:UPDATE_CUEQUIVARIANCE",),
         floor=False,
         **fields,
     )
@@ -52,4 +53,6 @@ WORKLOADS = [
     workload(500, "bf16", _BF16, _BF16),
     workload(384, "bf16", _BF16, _BF16, width=256),
     workload(384, "TF32", _FP32, _FP32, allow_tf32=True),
+    # Up to 100 tokens cuEquivariance runs plain torch in place of its kernels.
+    workload(128, "bf16", _BF16, _BF16, peers=("cuequivariance",), chained=True, host_target=(0.1, 0.12)),
 ]

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from opkit.bench.calls import Call
+from opkit.suite import libraries
 
 
 def neighbor_pairs(eager: Call) -> Call:
@@ -17,3 +18,6 @@ def neighbor_pairs(eager: Call) -> Call:
         return finder.compute(positions, box, True, "PDd", copy=False)
 
     return Call(find, (positions.double(), box.double()), {})
+
+
+NEIGHBOR_PAIRS = libraries.vesin(neighbor_pairs)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opkit.bench.calls import Call
+from opkit.suite import libraries
 
 
 def layer_norm(eager: Call) -> Call | None:
@@ -46,3 +47,8 @@ def softmax(eager: Call) -> Call | None:
 
 def _call(eager: Call, function: Any, args: tuple[Any, ...] | None, **kwargs: Any) -> Call | None:
     return None if args is None else replace(eager, function=function, args=args, kwargs=kwargs)
+
+
+LAYER_NORM = libraries.liger(layer_norm)
+RMS_NORM = libraries.liger(rms_norm)
+SOFTMAX = libraries.liger(softmax)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from opkit.bench.calls import Call
+from opkit.suite import libraries
 
 _ROLES = "norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out"
 _NAMES = "direction", "mask", *(f"{role}_{kind}" for role in _ROLES for kind in ("weight", "bias"))
@@ -22,3 +23,7 @@ def pair_block_cuequivariance(eager: Call) -> Call:
     block: Any = copy.deepcopy(eager.function)
     block.kernels = "cuequivariance"
     return replace(eager, function=block)
+
+
+UPDATE_CUEQUIVARIANCE = libraries.cuequivariance(update_cuequivariance)
+PAIR_BLOCK_CUEQUIVARIANCE = libraries.cuequivariance(pair_block_cuequivariance)

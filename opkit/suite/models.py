@@ -8,9 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from opkit.bench.plain_gpt import PlainGPTBlock
-from opkit.core.domains import reals
-from opkit.core.workload import Sample, Workload
+from opkit.core import Sample, Workload, reals
+from opkit.suite.multiplication import PAIR_BLOCK_CUEQUIVARIANCE
+from opkit.suite.plain_gpt import PlainGPTBlock
 
 KERNELBENCH_SHAPE, KERNELBENCH_HEADS, KERNELBENCH_TOLERANCE = (128, 512, 768), 8, 1e-4
 PAIR_SIZES = 128, 128, 32, 4  # c_z, the multiplications' hidden width, a head's width, and the heads
@@ -47,9 +47,9 @@ def _gpt_block_and_neighbour() -> list[Workload]:
 
 def pair_block(tokens: int, sizes: tuple[int, int, int, int] = PAIR_SIZES, **fields: Any) -> Workload:
     """A bf16 pair and fp32 parameters under autocast."""
-    from opkit.bench.plain_pair import PlainPairBlock
     from opkit.nn import PairBlock
     from opkit.ops.triangle_multiplicative_update.workloads import random_mask
+    from opkit.suite.plain_pair import PlainPairBlock
 
     return Workload(
         f"N={tokens} C={sizes[0]} H={sizes[3]} D={sizes[2]} bf16 autocast",
@@ -58,6 +58,7 @@ def pair_block(tokens: int, sizes: tuple[int, int, int, int] = PAIR_SIZES, **fie
         baseline=partial(PlainPairBlock, *sizes),
         module_dtype=torch.float32,
         autocast=torch.bfloat16,
+        further_peers=(PAIR_BLOCK_CUEQUIVARIANCE,),
         peers_in_target=("cuequivariance",),
         floor=False,
         **fields,
@@ -67,7 +68,7 @@ def pair_block(tokens: int, sizes: tuple[int, int, int, int] = PAIR_SIZES, **fie
 def _pair_blocks() -> list[Workload]:
     peers = "eager", "cuequivariance"
     return [
-        pair_block(384, target=(1.0, 1.4), peers=peers),
+        pair_block(384, target=(1.0, 1.4), peers=peers, host_target=(1.15, 1.15)),
         pair_block(768, target=(1.0, 1.4), peers=peers),
         pair_block(500, peers=peers),
     ]

@@ -8,6 +8,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from opkit.bench.calls import Call
+from opkit.core import Peer
+from opkit.suite import libraries
 
 
 def core_sdpa(eager: Call) -> Call:
@@ -55,3 +57,10 @@ def triangle_cuequivariance(eager: Call) -> Call:
 
 def _leaf(x: Tensor) -> Tensor:
     return x.detach().contiguous().requires_grad_(x.requires_grad)
+
+
+CORE_SDPA = Peer("sdpa", core_sdpa)
+CORE_SDPA_EFFICIENT = Peer("sdpa-efficient", core_sdpa_efficient)
+TRIANGLE_SDPA = Peer("sdpa", triangle_sdpa)
+TRIANGLE_TRIFAST = libraries.trifast(triangle_trifast)
+TRIANGLE_CUEQUIVARIANCE = libraries.cuequivariance(triangle_cuequivariance)

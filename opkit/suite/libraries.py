@@ -1,0 +1,13 @@
+"""How each library is installed, imported and warmed. List its package in the `bench` extra too."""
+
+from functools import partial
+
+from opkit.core import Peer
+
+# Each makes a peer of an adapter.
+cuequivariance = partial(
+    Peer, "cuequivariance", package="cuequivariance-torch", module="cuequivariance_torch", warming="alone"
+)
+liger = partial(Peer, "liger", package="liger-kernel", module="liger_kernel.transformers.functional", warming="alone")
+trifast = partial(Peer, "trifast", package="trifast", module="trifast", warming="shared")
+vesin = partial(Peer, "vesin", package="vesin", capturable=False)
