@@ -3,6 +3,8 @@
 import importlib
 import os
 
+from opkit import _moved  # noqa: F401 (it forwards released paths)
+
 __version__ = "0.1.0"
 
 _EXPORTS = {

@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from opkit.core.discovery import open_folder
-from opkit.core.source import folder_named
+from opkit.core.folder.source import folder_named
 from opkit.errors import FolderError
 
 __path__: list[str] = []

@@ -10,7 +10,7 @@ import torch
 
 import opkit
 from opkit.backends.device import launch_counts
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 from opkit.testing.gpu_slots import SPARE_BYTES, gpu_slot
 from opkit.testing.jobs import collect_garbage_rarely
 

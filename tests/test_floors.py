@@ -79,3 +79,9 @@ def test_a_circle_in_the_benchmark_fails(tmp_path):
     assert status == 1 and all(f"No cycles are allowed in opkit.{name}" in report for name in ("bench", "suite")), (
         report
     )
+
+
+@pytest.mark.parametrize("guard", ["if TYPE_CHECKING:", "def f():"])
+def test_a_circle_fails(guard, tmp_path):
+    status, report = lint(tmp_path, {"core/declare/rule.py": f"{guard}\n    import opkit.core.op"})
+    assert status == 1 and "No imports form a circle BROKEN" in report

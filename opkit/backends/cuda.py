@@ -92,9 +92,7 @@ class _Frame(threading.local):
 _frame = _Frame()
 
 
-class Gpu(Device):
-    backend = "cuda"
-
+class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         self._cupy = _import_cupy()
         self._index = index
@@ -209,5 +207,5 @@ def _wait_for_autograd(index: int) -> None:
 
 
 @cache
-def gpu(index: int) -> Gpu:
-    return Gpu(index)
+def gpu(index: int) -> CudaDevice:
+    return CudaDevice(index)

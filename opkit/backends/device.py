@@ -33,7 +33,7 @@ class Limits:
 class Device(ABC):
     """One GPU, or the emulator."""
 
-    backend: str  # "cuda" or "emulator"
+    emulated = False
     limits: Limits
 
     def launcher(self, unit: Unit, symbol: str, packer: Struct, grid: Dim3, block: Dim3, shared: int = 0) -> Launcher:

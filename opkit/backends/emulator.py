@@ -25,7 +25,7 @@ _launching = threading.Lock()
 class Emulator(Device):
     """Runs kernels on host pointers. A launch returns when the kernel has ended."""
 
-    backend = "emulator"
+    emulated = True
     limits = Limits(arch=80, multiprocessors=2, shared_bytes=99 * 1024)
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class Emulator(Device):
         description = ctypes.byref(
             Launch(ctypes.pointer(kernel), library.static_shared, grid, block, shared, packer.size)
         )
-        run, pack, counter = load_runtime(), packer.pack, (self.backend, unit.op)
+        run, pack, counter = load_runtime(), packer.pack, ("emulator", unit.op)
 
         def launch(*values: object) -> None:
             arguments = pack(*values)

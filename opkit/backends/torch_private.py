@@ -1,6 +1,7 @@
 """Every private name of torch that opkit uses. If one has moved, opkit refuses to run rather than guess."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -67,8 +68,10 @@ cpu_attention = private("_scaled_dot_product_flash_attention_for_cpu")
 
 _keys_of = private("_C._dispatch_keys")
 _key_bits = private("_C.DispatchKeySet.raw_repr")
-_dispatch_modes = private("_C._len_torch_dispatch_stack")
+dispatch_mode_count = private("_C._len_torch_dispatch_stack")
 _mode_stack = private("utils._python_dispatch._get_current_dispatch_mode_stack")
+_push_mode = private("_C._push_on_torch_dispatch_stack")
+_pop_mode = private("_C._pop_torch_dispatch_stack")
 _function_modes = private("_C._is_torch_function_mode_enabled")
 _legacy_batched = private("_C._functorch.is_legacy_batchedtensor")
 _unpack_dual = private("_unpack_dual")
@@ -97,6 +100,25 @@ class EagerMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+@contextmanager
+def pushed(mode: EagerMode) -> Iterator[None]:
+    """`with mode:` for this thread alone. That statement also sets flags which every thread's Dynamo reads."""
+    _push_mode(mode)
+    try:
+        yield
+    finally:
+        _pop_mode(None)
+
+
+def fast_tensor_functions(kind: str) -> dict[str, Any]:
+    """What Inductor's code allocates and takes views with, at about half the cost of torch's public functions."""
+    return {
+        "empty": private(f"_C._dynamo.guards._empty_strided_{kind}"),
+        "view": private("_C._dynamo.guards._reinterpret_tensor"),
+        "current": private("_C._cuda_getDevice") if kind == "cuda" else None,
+    }
 
 
 def exporting_by_flags() -> Callable[[], bool]:
@@ -139,7 +161,7 @@ def version_of(value: object) -> int | None:
 
 
 def dispatch_modes() -> list[Any]:
-    return list(_mode_stack()) if _dispatch_modes() else []
+    return list(_mode_stack()) if dispatch_mode_count() else []
 
 
 def replicates_implicitly() -> bool:
@@ -185,7 +207,7 @@ def detached_copy(module: Module) -> Module:
 def _mode_is_on(profiler_counts: bool = True) -> bool:
     return bool(
         transforms_active()
-        or _dispatch_modes()
+        or dispatch_mode_count()
         or _function_modes()
         or jit_tracing()
         or forward_ad._current_level >= 0
@@ -201,28 +223,33 @@ def nobody_watches(tensors: Iterable[Tensor | None], *, profiler_counts: bool = 
     )
 
 
-def call_key(args: Iterable[Any], backend: str) -> tuple[Any, ...] | None:
+def call_key(args: Iterable[Any], backend: object, autocast: bool) -> tuple[Any, ...] | None:
     """All that tells one call from another. Where nobody watched a call, nobody watches another of its key.
 
     Reading dispatch keys is slow, so this goes by their signs: an unusual tensor is negated or has no memory.
     """
     if _mode_is_on():
         return None
-    key: tuple[Any, ...] = (backend, is_grad_enabled())
+    key = [backend, is_grad_enabled(), autocast and _autocast_state()]
     try:
         for arg in args:
             kind = type(arg)
             if kind is Tensor or kind is Parameter:
                 if not (address := arg.data_ptr()) or arg.is_neg():
                     return None
-                key += (arg.shape, arg.stride(), arg.dtype, arg.device, address % 16, arg.requires_grad)
+                key += arg.shape, arg.stride(), arg.dtype, arg.device, address % 16, arg.requires_grad
             elif kind in _CONSTANT_TYPES:
-                key += (kind, arg)
+                key += kind, arg or str(arg)  # 0.0 equals -0.0
             else:
                 return None
     except RuntimeError:  # it has no address, or no strides
         return None
-    return key
+    return tuple(key)
+
+
+def _autocast_state() -> tuple[Any, ...]:
+    on, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    return on("cuda") and dtype("cuda"), on("cpu") and dtype("cpu")
 
 
 def is_transformed(tensors: Iterable[Tensor | None], *, traced: bool = False) -> bool:
@@ -233,7 +260,7 @@ def is_transformed(tensors: Iterable[Tensor | None], *, traced: bool = False) ->
     """
     if transforms_active():
         return True
-    dual = traced or _dispatch_modes() or forward_ad._current_level >= 0
+    dual = traced or dispatch_mode_count() or forward_ad._current_level >= 0
     return any(
         _legacy_batched(tensor) or (dual and _unpack_dual(tensor, 0)[1] is not None)
         for tensor in tensors

@@ -11,8 +11,8 @@ from opkit.bench.calls import make_calls, map_arguments
 from opkit.bench.peers import EAGER
 from opkit.bench.subjects import Subject
 from opkit.core import Sample, Workload, reals
+from opkit.core.declare.domains import Integers, Reals
 from opkit.core.discovery import OpFolder
-from opkit.core.domains import Integers, Reals
 from opkit.errors import OpkitError, describe_error
 
 SMALL = 32  # the length of a shortened axis, which gives a matrix 1,024 elements

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from opkit.core import Workload
 from opkit.core.discovery import BUILTIN_DIR, OpFolder, open_folder
-from opkit.core.packages import installed_ops
+from opkit.core.folder.packages import installed_ops
 
 
 @dataclass(frozen=True)

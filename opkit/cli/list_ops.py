@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from opkit.core.discovery import builtin_names, open_folder, open_packaged
-    from opkit.core.packages import installed_ops
+    from opkit.core.folder.packages import installed_ops
 
     installed, errors = installed_ops()
     ops = [*((name, None) for name in builtin_names()), *((op.full_name, op) for op in installed)]

@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from opkit.core.discovery import builtin_names
-    from opkit.core.scaffold import new_op
+    from opkit.core.folder.scaffold import new_op
 
     folder = new_op(args.name, args.dir, args.kind)
     # A bare name could be taken for a built-in op's.

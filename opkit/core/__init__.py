@@ -1,22 +1,32 @@
 """What an op's mod.py declares itself with."""
 
 from opkit.core.custom import Custom, indices, shaped
-from opkit.core.domains import integers, one_of, reals
+from opkit.core.declare.domains import as_number, integers, is_symbolic, one_of, reals
+from opkit.core.declare.dtypes import compute_dtype
+from opkit.core.declare.layout import surely
+from opkit.core.declare.tensors import TensorSpec
+from opkit.core.declare.workload import Peer, Sample, Workload
 from opkit.core.elementwise import Elementwise
-from opkit.core.rounding import may_round, rounded
+from opkit.core.formula.rounding import Format, may_round, rounded
+from opkit.core.kernel.geometry import ceil_div
 from opkit.core.rowwise import Rowwise, column, per_row, row
-from opkit.core.workload import Peer, Sample, Workload
 
 __all__ = [
     "Custom",
     "Elementwise",
+    "Format",
     "Peer",
     "Rowwise",
     "Sample",
+    "TensorSpec",
     "Workload",
+    "as_number",
+    "ceil_div",
     "column",
+    "compute_dtype",
     "indices",
     "integers",
+    "is_symbolic",
     "may_round",
     "one_of",
     "per_row",
@@ -24,4 +34,5 @@ __all__ = [
     "rounded",
     "row",
     "shaped",
+    "surely",
 ]

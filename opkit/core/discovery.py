@@ -14,13 +14,12 @@ from types import ModuleType
 from typing import Any
 
 from opkit.build.unit import Unit
+from opkit.core.declare.workload import Workload
+from opkit.core.folder.packages import BUILTIN_DIR as BUILTIN_DIR
+from opkit.core.folder.packages import PackagedOp, installed_ops
+from opkit.core.folder.source import check_folder, import_enclosing_packages, import_op, op_names_in, run_afresh
 from opkit.core.op import Op
-from opkit.core.packages import PackagedOp, installed_ops
-from opkit.core.source import check_folder, import_enclosing_packages, import_op, op_names_in, run_afresh
-from opkit.core.workload import Workload
 from opkit.errors import FolderError, OpkitError, UsageError
-
-BUILTIN_DIR = Path(__file__).resolve().parent.parent / "ops"
 
 _loading: dict[Path, threading.RLock] = {}  # the modules of a folder have one set of names
 
@@ -44,7 +43,7 @@ class OpFolder:
 
     def units(self, arch: int | None = None) -> list[Unit]:
         """Every variant that a GPU of this compute capability may need."""
-        units = [unit for unit in self.op.units() if unit.exact_arch in (None, f"{arch}a")]
+        units = [unit for unit in self.op.planner.units() if unit.exact_arch in (None, f"{arch}a")]
         # If none fits, building them says what the op needs.
         return [unit for unit in units if arch is None or unit.min_arch <= arch] or units
 

@@ -4,12 +4,13 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_MOST = 1024
-
 
 class Recent(dict[object, T]):
+    def __init__(self, most: int = 1024) -> None:
+        self._most = most
+
     def keep(self, key: object, value: T) -> T:
-        if len(self) >= _MOST:  # shapes that never repeat must not fill the memory
+        if len(self) >= self._most:  # shapes that never repeat must not fill the memory
             self.clear()
         self[key] = value
         return value

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opkit import attention_core, triangle_attention
-from opkit.backends.selection import chosen, kernel_device
+from opkit.backends.selection import chosen
 from opkit.errors import InputError, InputTypeError, LaunchError
 from opkit.nn.libraries import call_cuequivariance, call_deepspeed
 from opkit.nn.pair_layers import one_batch_axis
@@ -50,7 +50,7 @@ def _opkit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None, i
             return triangle_attention(q, k, v, bias, None if mask is None else _kept(mask))
         return attention_core(q, k, v, _additive(mask, inf, q), bias, scale=q.shape[-1] ** -0.5)
     except LaunchError as error:
-        device = kernel_device("triangle_attention", chosen.name, q.device)
+        device = chosen.backend.kernel_device("triangle_attention", q.device)
         if device is None or device.limits.arch >= OLDEST_ARCHITECTURE:
             raise
         raise LaunchError(

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opkit import add, add_bias, add_bias_layer_norm, bias_gelu, split_bf16x3
-from opkit.core.products import unrounded_mm
 from opkit.errors import InputError, InputTypeError
+from opkit.kernels.products import unrounded_mm
 from opkit.nn.norms import LayerNorm
 from opkit.nn.plain_numbers import PlainNumbers, plain
 from opkit.nn.qkv import project_qkv

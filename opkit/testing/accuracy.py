@@ -16,8 +16,8 @@ from torch import Tensor
 
 from opkit.backends.torch_private import EagerMode, is_zero_tensor, without_dispatch_modes
 from opkit.backends.torch_versions import tf32_allowed
-from opkit.core.abi import compute_dtype
-from opkit.core.rounding import FormatFor, at_rounding_points
+from opkit.core.declare.dtypes import compute_dtype
+from opkit.core.formula.rounding import FormatFor, at_rounding_points
 
 MULTIPLE = 8
 ULPS = 4  # of the arithmetic; a 16-bit result gets one more of its own

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core.layout import dense_strides
+from opkit.core.declare.layout import dense_strides
 
 LAYOUTS = ("contiguous", "transposed", "misaligned", "gapped", "padded", "expanded", "rotated")
 

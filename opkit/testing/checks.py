@@ -12,10 +12,11 @@ import hypothesis
 import torch
 from hypothesis import strategies as st
 
+from opkit.backends.replay import recording_after
 from opkit.backends.selection import backend as use_backend
 from opkit.core.discovery import OpFolder, open_folder
+from opkit.core.folder.source import describe_failure
 from opkit.core.op import Op
-from opkit.core.source import describe_failure
 from opkit.errors import BuildError, OpkitError
 from opkit.testing import formula_checks, gpu_checks, memory_checks
 from opkit.testing.accuracy import Mismatch
@@ -79,7 +80,7 @@ class Check(ABC):
     @contextmanager
     def _reporting(self, folder: OpFolder, backend: str, case: Case | None, described: str) -> Iterator[None]:
         try:
-            with use_backend(SETTINGS[backend]):
+            with use_backend(SETTINGS[backend].name), recording_after(None):  # replays have a check of their own
                 yield
         except BuildError:
             raise
@@ -149,10 +150,10 @@ def _usual_cases(inputs: Inputs, wish: Wish) -> Iterator[Case]:
 
 def _with_kernels(wish: Wish, op: Op) -> Wish:
     """The wish, in dtypes that the op's kernels take."""
-    dtypes = tuple(dtype for dtype in wish.dtypes if dtype in op.dtypes)
+    dtypes = tuple(dtype for dtype in wish.dtypes if dtype in op.declaration.dtypes)
     if not dtypes and wish.dtypes == (torch.float64,):
         raise Skip("it runs in float64, for which the op has no kernel")
-    return replace(wish, dtypes=dtypes or op.dtypes)
+    return replace(wish, dtypes=dtypes or op.declaration.dtypes)
 
 
 _drawn: WeakKeyDictionary[Op, dict[tuple[Wish, int, Effort], list[Case]]] = WeakKeyDictionary()
@@ -260,6 +261,7 @@ CHECKS: tuple[Check, ...] = (
     _OnCases(
         "saved", "backward from saved tensors in other layouts", _ALL, memory_checks.saved, _ORDINARY_FP32, 0, False
     ),
+    _OnCases("replay", "recorded launches against a fresh run", _KERNELS, memory_checks.replay, _TWO_WIDTHS, 6, False),
     _OnCases("races", "the same bits in another thread order", _KERNELS, memory_checks.races, _TWO_WIDTHS, 10),
     _OnCases("sanitizer", "no overrun or misaligned access", ("sanitized",), memory_checks.sanitizer, _TWO_WIDTHS, 10),
     _OnCases("streams", "runs on torch's current stream", _GPU, gpu_checks.streams, _ORDINARY, 0, False),

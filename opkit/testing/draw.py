@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from opkit.core.abi import FLOATS
-from opkit.core.domains import Choice, Domain, Integers, Reals
+from opkit.core.declare.domains import Choice, Domain, Integers, Reals
+from opkit.core.declare.dtypes import FLOATS
 from opkit.core.op import Op
 from opkit.testing.cases import LAYOUTS, Case, Drawn
 

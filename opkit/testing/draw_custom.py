@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from opkit.core.custom import Custom
 from opkit.core.custom.signature import Sizes
-from opkit.core.custom.spec import Indices, Shaped, allowed_dtypes
-from opkit.core.domains import Choice, Integers, Reals
+from opkit.core.declare.domains import Choice, Integers
+from opkit.core.declare.tensors import Indices, TensorSpec, allowed_dtypes
 from opkit.testing.cases import Case, Drawn
 from opkit.testing.draw import (
     MOST_ELEMENTS,
@@ -75,7 +75,10 @@ class CustomInputs(Inputs):
     def _small(self, free: dict[str, int], leading: Sequence[int], scalars: Sequence[Any], kept: str = "") -> Sizes:
         """Shrink the longest axes but `kept`, until no tensor is large or nothing is left to shrink."""
         sizes = self._sizes(free, leading, scalars)
-        if all(math.prod(n or 1 for n in sizes.shape_of(spec)) <= MOST_ELEMENTS for spec in self.op.specs.values()):
+        if all(
+            math.prod(n or 1 for n in sizes.shape_of(spec)) <= MOST_ELEMENTS
+            for spec in self.op.declaration.specs.values()
+        ):
             return sizes
         smaller = {
             axis: max(below)
@@ -91,15 +94,15 @@ class CustomInputs(Inputs):
         """An expanded tensor repeats its first row, which could undo a fix-up."""
         return replace(wish, layouts=tuple(n for n in wish.layouts if n != "expanded")) if self.op.fix_up else wish
 
-    def _dtypes(self, spec: Shaped, own: torch.dtype, wish: Wish) -> list[torch.dtype]:
+    def _dtypes(self, spec: TensorSpec, own: torch.dtype, wish: Wish) -> list[torch.dtype]:
         return [own, *wish.dtypes] if spec.dtype == "any" else list(allowed_dtypes(spec.dtype, own))
 
-    def _plain(self, spec: Shaped, sizes: Sizes, dtype: torch.dtype, wish: Wish, **details: Any) -> Drawn:
+    def _plain(self, spec: TensorSpec, sizes: Sizes, dtype: torch.dtype, wish: Wish, **details: Any) -> Drawn:
         shape, values = sizes.shape_of(spec), spec.values
         if dtype.is_floating_point:
             # A check of fp64 gradients cannot use one whose dtype is fixed at less.
             precise = wish.dtypes != (torch.float64,) or dtype == torch.float64
-            return plain(_reals(spec), shape, dtype, requires_grad=precise, **details)
+            return plain(spec.reals, shape, dtype, requires_grad=precise, **details)
         if isinstance(values, Indices):
             count, padding = sizes[values.axis], values.padding
             if padding is None or (count and padding != -1):
@@ -126,7 +129,7 @@ class CustomInputs(Inputs):
             drawn = self._plain(spec, sizes, draw(st.sampled_from(self._dtypes(spec, own, wish))), wish)
             shape = tuple(draw_broadcast(draw, drawn.shape)) if spec.broadcasts else drawn.shape
             if drawn.dtype.is_floating_point:
-                floats = draw_floats(draw, _reals(spec), shape, drawn.dtype, scalars, wish)
+                floats = draw_floats(draw, spec.reals, shape, drawn.dtype, scalars, wish)
                 tensors.append(replace(floats, requires_grad=floats.requires_grad and drawn.requires_grad))
             else:
                 tensors.append(replace(drawn, shape=shape, layout=draw(st.sampled_from(wish.layouts))))
@@ -134,7 +137,7 @@ class CustomInputs(Inputs):
         return Case(tuple(tensors), scalars, draw(st.sampled_from(wish.layouts)), unused, draw(st.integers(0, 999)))
 
     def _unused_outputs(self) -> list[tuple[int, ...]]:
-        floating = self.op.differentiable
+        floating = [name for name, spec in self.op.declaration.outputs.items() if spec.is_floating]
         return [(self.op.outputs.index(name),) for name in floating if len(floating) > 1]
 
     def usual(self, wish: Wish) -> Case:
@@ -158,8 +161,8 @@ class CustomInputs(Inputs):
         for scalars, dtype in itertools.product(scalar_rows(self.op), wish.dtypes):
             yield self._case(self._sizes(self.usual_sizes, (2,), scalars), scalars, dtype, wish, scale=3.0)
         for index, spec in enumerate(self.specs if wish.edges else ()):
-            for value in edge_values(_reals(spec), (), wish) if spec.is_floating else ():
-                if value == 0 or not math.isfinite(value) or value in _reals(spec).edges:
+            for value in edge_values(spec.reals, (), wish) if spec.is_floating else ():
+                if value == 0 or not math.isfinite(value) or value in spec.reals.edges:
                     yield with_tensor(usual, index, planted=(value,))
 
     def _each_option(self, usual: Case, own: torch.dtype, wish: Wish) -> Iterator[Case]:
@@ -178,7 +181,7 @@ class CustomInputs(Inputs):
                     yield with_tensor(usual, index, dtype=dtype)
 
     def _one_row(self) -> tuple[Sizes, Case]:
-        scalars, dtype = scalar_rows(self.op)[0], min(self.op.dtypes, key=lambda dtype: dtype.itemsize)
+        scalars, dtype = scalar_rows(self.op)[0], min(self.op.declaration.dtypes, key=lambda dtype: dtype.itemsize)
         longest = {axis: max(candidates) for axis, candidates in self.candidates.items()}
         sizes = self._small(longest, (1,), scalars)
         sizes.leading = (1,)
@@ -186,24 +189,20 @@ class CustomInputs(Inputs):
 
     def huge(self) -> tuple[Case, list[bool]] | None:
         independent = all(spec.leading for spec in self.signature.results.values())
-        if not independent or not any(map(_grows, self.specs)) or self.op.canonical or not self.op.differentiable:
+        if not independent or not any(map(_grows, self.specs)) or self.op.canonical or not self.op.declaration.incoming:
             return None
         return self._one_row()[1], list(map(_grows, self.specs))
 
     def huge_bytes(self) -> int:
         """Each tensor, its gradient, and half as much again for scratch."""
         sizes, _ = self._one_row()
-        own = min(self.op.dtypes, key=lambda dtype: dtype.itemsize)
+        own = min(self.op.declaration.dtypes, key=lambda dtype: dtype.itemsize)
         specs = [spec for spec in (*self.specs, *self.signature.results.values()) if _grows(spec)]
         row = sum(math.prod(sizes.shape_of(spec)) * allowed_dtypes(spec.dtype, own)[0].itemsize for spec in specs)
         rows = HUGE_ELEMENTS // max(math.prod(sizes.shape_of(spec)) for spec in self.specs if _grows(spec))
         return 3 * rows * row
 
 
-def _grows(spec: Shaped) -> bool:
+def _grows(spec: TensorSpec) -> bool:
     """In the huge case. An input that broadcasts stays one row, or a bias would dwarf the tensors that it goes with."""
     return spec.leading and not spec.broadcasts
-
-
-def _reals(spec: Shaped) -> Reals:
-    return spec.values if isinstance(spec.values, Reals) else Reals()

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from opkit.core.domains import Reals
 from opkit.core.op import Op
 from opkit.testing.cases import Case
 from opkit.testing.draw import (
@@ -34,7 +33,7 @@ _MOST_COMBINATIONS = 2000
 class ElementwiseInputs(Inputs):
     def __init__(self, op: Op) -> None:
         self.op = op
-        self.domains: list[Reals] = list(op.tensors.values())
+        self.domains = [spec.reals for spec in op.tensors.values()]
 
     def draw(self, draw: st.DrawFn, wish: Wish) -> Case:
         shape = draw(st.lists(st.sampled_from(SIZES), max_size=4))

@@ -9,7 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 from opkit.core.rowwise import Rowwise
-from opkit.core.rowwise.roles import Role
+from opkit.core.rowwise.rule import shape_of
 from opkit.testing.cases import Case, Drawn
 from opkit.testing.draw import (
     MOST_ELEMENTS,
@@ -44,16 +44,16 @@ _MAPPINGS = (
 class RowwiseInputs(Inputs):
     def __init__(self, op: Rowwise) -> None:
         self.op = op
-        self.roles: list[Role] = list(op.tensors.values())
+        self.specs = list(op.tensors.values())
 
     def _case(
         self, shape: Sequence[int], dim: int, dtype: torch.dtype, scalars: Sequence[Any] = (), **details: Any
     ) -> Case:
         tensors = [
-            Drawn(self.op.shape_of(role, shape, dim), torch.int64, low=0, high=max(shape[dim] - 1, 0))
-            if role.integer
-            else plain(role.values, self.op.shape_of(role, shape, dim), dtype, **details)
-            for role in self.roles
+            Drawn(shape_of(spec, shape, dim), torch.int64, low=0, high=max(shape[dim] - 1, 0))
+            if not spec.is_floating
+            else plain(spec.reals, shape_of(spec, shape, dim), dtype, **details)
+            for spec in self.specs
         ]
         return Case(tuple(tensors), (*(scalars or scalar_rows(self.op)[0])[:-1], dim - len(shape)))
 
@@ -67,14 +67,14 @@ class RowwiseInputs(Inputs):
         scalars = tuple(draw(scalar_strategy(domain)) for domain in self.op.scalars.values())
         dtype = draw(st.sampled_from(wish.dtypes))
         case, tensors = self._case(shape, dim, dtype, scalars), list[Drawn | None]()
-        for role, drawn in zip(self.roles, case.tensors, strict=True):
-            if role.default is not None and draw(st.sampled_from([False, False, True])):
+        for spec, drawn in zip(self.specs, case.tensors, strict=True):
+            if spec.default is not None and draw(st.sampled_from([False, False, True])):
                 tensors.append(None)
-            elif drawn is None or role.integer:
+            elif drawn is None or not spec.is_floating:
                 tensors.append(drawn)
             else:
                 own = draw(st.sampled_from([dtype, dtype, *wish.dtypes])) if tensors else dtype
-                tensors.append(draw_floats(draw, role.values, drawn.shape, own, scalars, wish))
+                tensors.append(draw_floats(draw, spec.reals, drawn.shape, own, scalars, wish))
         count = len(self.op.outputs)
         unused = draw(st.sets(st.integers(0, count - 1), max_size=count - 1))
         grad_layout = draw(st.sampled_from(wish.layouts))
@@ -91,7 +91,7 @@ class RowwiseInputs(Inputs):
         yield from each_layout(usual, wish)
         yield replace(
             usual,
-            tensors=tuple(None if r.default is not None else t for r, t in zip(self.roles, usual.tensors, strict=True)),
+            tensors=tuple(None if r.default is not None else t for r, t in zip(self.specs, usual.tensors, strict=True)),
         )
         for index in range(len(self.op.outputs) * (len(self.op.outputs) > 1)):
             yield replace(usual, unused_outputs=(index,))
@@ -103,7 +103,7 @@ class RowwiseInputs(Inputs):
 
     def _edge_rows(self, case: Case, width: int, wish: Wish) -> Case:
         """For each edge value: a row of it alone, a row with it twice among others, and a row around it."""
-        domain, rows = self.roles[0].values, list[float]()
+        domain, rows = self.specs[0].reals, list[float]()
         others = [min(max(-0.1 * (index + 1), domain.low), domain.high) for index in range(width)]
         for value in edge_values(domain, case.scalars, wish):
             around = [min(max(value + index, domain.low), domain.high) for index in range(width)]
@@ -112,4 +112,4 @@ class RowwiseInputs(Inputs):
         return with_tensor(grown, 0, planted=tuple(rows))
 
     def huge(self) -> tuple[Case, list[bool]] | None:
-        return self._case((1, 4096), 1, torch.bfloat16), [role.extent != "column" for role in self.roles]
+        return self._case((1, 4096), 1, torch.bfloat16), [spec.extent != "column" for spec in self.specs]

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opkit.core.declare.gradients import Saving
+from opkit.core.declare.rule import empties
 from opkit.testing.accuracy import Mismatch, Values, hold_equal, hold_to_formula
 from opkit.testing.cases import Drawn
 from opkit.testing.trial import Trial, deterministic, in_dtype
@@ -134,13 +136,15 @@ def forward_mode(trial: Trial) -> None:
 def fake(trial: Trial) -> None:
     op, scalars, wanted = trial.op, trial.scalars, trial.wanted
     with torch.no_grad():
-        results = op.forward(trial.backend, trial.tensors, scalars)
-        pairs = list(zip((*op.outputs, *op.statistics), results, op.empty_results(trial.tensors, scalars), strict=True))
-        grads, saved = trial.case.upstream(results[: len(op.outputs)]), op.saved(trial.tensors, results, wanted)
+        results = op.runner.forward(trial.backend, trial.tensors, scalars)
+        promised = empties(op.runner.rule.forward(trial.tensors, scalars), trial.tensors)
+        pairs = list(zip(op.declaration.results, results, promised, strict=True))
+        grads = trial.case.upstream(results[: len(op.outputs)])
         if any(wanted) and any(grad is not None for grad in grads):
-            real = trial.named_gradients(op.backward(trial.backend, grads, saved, wanted, scalars))
-            promised = trial.named_gradients(op.empty_gradients(grads, saved, wanted, scalars))
-            pairs += [(name, value, promised[name]) for name, value in real.items()]
+            reads = *grads, *Saving(op.declaration, trial.tensors, wanted).pick(trial.tensors, results)
+            real = trial.named_gradients(op.runner.backward(trial.backend, reads, wanted, scalars))
+            told_of = trial.named_gradients(empties(op.runner.rule.backward(reads, wanted, scalars), reads))
+            pairs += [(name, value, told_of[name]) for name, value in real.items()]
     for name, *both in pairs:
         found, told = (f"{t.dtype} on {t.device}, shape {tuple(t.shape)}, strides {t.stride()}" for t in both)
         if found != told:

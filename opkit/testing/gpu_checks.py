@@ -1,12 +1,12 @@
 """Checks that only a GPU can make."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opkit.backends.replay import recording_after
 from opkit.testing.accuracy import hold_equal
 from opkit.testing.trial import Trial, deterministic
 
@@ -15,19 +15,25 @@ HUGE_BYTES = 25 * 2**30
 _DELAY_CYCLES = 50_000_000
 
 
+def _fresh_and_replayed(check: Callable[[Trial], None]) -> Callable[[Trial], None]:
+    def both(trial: Trial) -> None:
+        check(trial)
+        with recording_after(0):
+            check(trial)
+
+    return both
+
+
 def _refill(trial: Trial, other: Trial) -> None:
     for tensor, source in zip(trial.tensors, other.tensors, strict=True):
         if tensor is not None:
             tensor.detach().copy_(source.detach())
 
 
-def _with_other_values(trial: Trial) -> Trial:
-    return Trial(trial.op, replace(trial.case, seed=trial.case.seed + 1), trial.runs_on)
-
-
+@_fresh_and_replayed
 @deterministic()
 def streams(trial: Trial) -> None:
-    other, side = _with_other_values(trial), torch.cuda.Stream()
+    other, side = trial.with_other_values(), torch.cuda.Stream()
     grads = other.case.upstream(other.outputs())
     expected = other.everything(grads=grads)
     torch.cuda.synchronize()
@@ -39,9 +45,10 @@ def streams(trial: Trial) -> None:
     hold_equal(found, expected, "on a side stream")
 
 
+@_fresh_and_replayed
 @deterministic()
 def graph(trial: Trial) -> None:
-    other, captured = _with_other_values(trial), torch.cuda.CUDAGraph()
+    other, captured = trial.with_other_values(), torch.cuda.CUDAGraph()
     grads = other.case.upstream(other.outputs())
     expected = other.everything(grads=grads)
     with torch.cuda.graph(captured):
@@ -61,7 +68,7 @@ def huge(trial: Trial, repeated: Sequence[bool]) -> None:
         tensor[-1:] = last.detach()
         return tensor
 
-    other = _with_other_values(trial)
+    other = trial.with_other_values()
     for tensor, repeat in zip(trial.tensors, repeated, strict=True):
         if tensor is not None and not repeat:
             tensor.requires_grad_(False)  # its gradient would be a sum over all rows

@@ -131,7 +131,7 @@ def _release_gpu(backend: str) -> bool:
 
 
 def _explain(error: BaseException, path: Path) -> str:
-    from opkit.core.source import describe_failure
+    from opkit.core.folder.source import describe_failure
 
     if isinstance(error, BuildError | FolderError):
         return str(error)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from opkit.backends.emulator import emulator
+from opkit.backends.replay import recording_after
 from opkit.backends.torch_private import EagerMode
+from opkit.core.declare.gradients import Saving
 from opkit.testing.accuracy import Mismatch, hold_equal
 from opkit.testing.cases import laid_out
 from opkit.testing.trial import Trial, deterministic
@@ -88,14 +90,14 @@ def _unwritten(trial: Trial, wanted: Any, poison: int) -> dict[str, Tensor]:
     op, backend, scalars, guard = trial.op, trial.backend, trial.scalars, _Guarded(poison)
     tensors = [guard.copy_of(tensor) for tensor in trial.tensors]
     inputs = dict(zip(op.tensors, tensors, strict=True))
-    results = _guarded_stage("forward", guard, inputs, lambda: op.forward(backend, tensors, scalars))
-    made = dict(zip((*op.outputs, *op.statistics), results, strict=True))
+    results = _guarded_stage("forward", guard, inputs, lambda: op.runner.forward(backend, tensors, scalars))
+    made = dict(zip(op.declaration.results, results, strict=True))
     grads = [guard.copy_of(grad) for grad in trial.case.upstream(results[: len(op.outputs)])]
     if any(wanted) and any(grad is not None for grad in grads):
         incoming = {f"the incoming gradient of {name}": grad for name, grad in zip(op.outputs, grads, strict=True)}
-        saved = op.saved(tensors, results, wanted)
+        reads = *grads, *Saving(op.declaration, tensors, wanted).pick(tensors, results)
         gradients = _guarded_stage(
-            "backward", guard, inputs | made | incoming, lambda: op.backward(backend, grads, saved, wanted, scalars)
+            "backward", guard, inputs | made | incoming, lambda: op.runner.backward(backend, reads, wanted, scalars)
         )
         made |= trial.named_gradients(gradients)
     return {name: guard.untouched(tensor) for name, tensor in made.items()}
@@ -121,6 +123,31 @@ def saved(trial: Trial) -> None:
 
 def _moved(layout: str, tensor: Tensor) -> Tensor:
     return laid_out(tensor.cpu(), layout, tensor.device)
+
+
+def replay(trial: Trial) -> None:
+    """The launches are recorded on other tensors of the same layout, which stay alive so that no address is reused."""
+    if not trial.op.declaration.replay:
+        return
+    other = trial.with_other_values()
+    with deterministic():
+        fresh = trial.everything()
+    try:
+        with recording_after(0):
+            other.everything()
+            trial.check_forward()
+            trial.check_backward()
+            with deterministic():
+                other.everything()
+                hold_equal(trial.everything(), fresh, "unlike a fresh run")
+                with torch.no_grad():
+                    other.outputs()
+                    outputs = trial.named_outputs(trial.outputs())
+                hold_equal(outputs, {name: fresh[name] for name in outputs}, "unlike a fresh run")
+    except Mismatch as mismatch:
+        raise Mismatch(
+            f"in a replay: {mismatch}\nWith replay=True, the launches may depend only on layouts and scalars."
+        ) from None
 
 
 def _reversed_threads(trial: Trial) -> AbstractContextManager[None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor
 
 from opkit.backends.device import launch_counts
-from opkit.core.binding import wanted_gradients
-from opkit.core.op import Op, Wanted
+from opkit.backends.selection import AUTO, EMULATOR, REFERENCE
+from opkit.core.declare.declaration import Wanted
+from opkit.core.declare.gradients import wanted_gradients
+from opkit.core.op import Op
 from opkit.testing.accuracy import Mismatch, Values, hold_to_formula
 from opkit.testing.cases import Case, describe
 
-# What `opkit.backend` is set to for each of the checker's backends.
-SETTINGS = {"reference": "reference", "emulator": "emulator", "sanitized": "emulator", "cuda": "auto"}
+# What the ops run on for each of the checker's backends.
+SETTINGS = {"reference": REFERENCE, "emulator": EMULATOR, "sanitized": EMULATOR, "cuda": AUTO}
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
@@ -60,6 +63,9 @@ class Trial:
     @property
     def wanted(self) -> Wanted:
         return wanted_gradients(self.tensors) or [None] * len(self.tensors)
+
+    def with_other_values(self) -> "Trial":
+        return Trial(self.op, replace(self.case, seed=self.case.seed + 1), self.runs_on)
 
     def outputs(self, function: Callable[..., Any] | None = None, tensors: Sequence[Any] = ()) -> tuple[Tensor, ...]:
         outputs = as_tuple((function or self.op)(*(tensors or self.tensors), *self.scalars))
@@ -133,7 +139,7 @@ class Trial:
 
         def evaluate(dtype: torch.dtype) -> Values:
             wanted = [spec and (spec[0], dtype) for spec in self.wanted]
-            found = self.op.formula_gradients(in_dtype(grads, dtype), in_dtype(saved, dtype), wanted, self.scalars)
+            found = self.op.runner.formula.gradients(in_dtype([*grads, *saved], dtype), wanted, self.scalars)
             return self.named_gradients(found)
 
         hold_to_formula(self.named_gradients(gradients), evaluate, self.dtype_of(outputs))

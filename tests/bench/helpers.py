@@ -1,7 +1,7 @@
 """What several of the benchmark's tests set up."""
 
 from opkit.backends.device import launch_counts
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 
 
 def as_kernel(function):

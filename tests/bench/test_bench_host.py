@@ -18,7 +18,7 @@ from opkit.bench.subjects import Subject, open_op
 from opkit.bench.timers import Timer, announce_nothing
 from opkit.core import Sample, Workload
 from opkit.core.discovery import builtin_names
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 from opkit.suite import catalogue
 from tests.bench.helpers import as_kernel, folder_with
 

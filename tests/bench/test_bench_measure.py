@@ -11,8 +11,8 @@ from opkit.bench.measure import measure
 from opkit.bench.peers import EAGER, prepare
 from opkit.bench.results import Figures, judge
 from opkit.bench.timers import GraphTimer, Timer
-from opkit.core.domains import reals
-from opkit.core.workload import Peer, Sample, Workload
+from opkit.core.declare.domains import reals
+from opkit.core.declare.workload import Peer, Sample, Workload
 from tests.bench.helpers import as_kernel
 
 X = Sample((8, 16), torch.float32)

@@ -13,7 +13,7 @@ from opkit.bench.calls import Call
 from opkit.bench.measure import measure
 from opkit.bench.peers import EAGER
 from opkit.bench.timers import Timer
-from opkit.core.packages import PackagedOp
+from opkit.core.folder.packages import PackagedOp
 from opkit.suite import liger, models
 from opkit.suite.catalogue import open_subject
 

@@ -12,7 +12,7 @@ from opkit.bench.timers import Timer
 from opkit.bench.warm import tasks_of, warm
 from opkit.cli import bench, main
 from opkit.core.discovery import open_folder
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 from opkit.suite.catalogue import open_subject
 from opkit.worker import WorkerLostError
 from tests.bench.helpers import folder_with

@@ -4,7 +4,7 @@ import pytest
 
 from opkit.build import Target, build
 from opkit.core.discovery import open_folder
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 from opkit.errors import BuildError
 
 

@@ -11,7 +11,7 @@ import torch
 from opkit.build import Tool, find_ptxas, toolchain
 from opkit.cli import COMMANDS, build, doctor, main
 from opkit.core.discovery import builtin_names
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -7,7 +7,7 @@ import torch
 
 import opkit
 from opkit.backends.device import launch_counts
-from opkit.core.abi import FLOATS
+from opkit.core.declare.dtypes import FLOATS
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 

@@ -11,8 +11,8 @@ import torch
 
 import opkit
 from opkit.core.discovery import BUILTIN_DIR, builtin_names, open_folder
-from opkit.core.scaffold import new_op
-from opkit.core.source import FILES
+from opkit.core.folder.scaffold import new_op
+from opkit.core.folder.source import FILES
 from opkit.errors import BuildError, FolderError, InputError, InputTypeError, UsageError
 
 
@@ -30,7 +30,7 @@ def test_a_variant_built_after_an_edit_warns(folder, edit):
     op = open_folder(folder).op
     edit(folder / "op.cu", "return limit *", "return 2 * limit *")
     with pytest.warns(RuntimeWarning, match="op.cu has changed since softclip was loaded"):
-        op.units()
+        op.planner.units()
     with warnings.catch_warnings(action="error"):
         assert open_folder(folder).units()
 
@@ -184,7 +184,7 @@ def test_a_cupy_that_does_not_fit_names_the_fix(monkeypatch, installed, message)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(cuda, "_is_installed", installed.__contains__)
     with pytest.raises(BuildError, match=message):
-        cuda.Gpu(0)
+        cuda.CudaDevice(0)
 
 
 def test_a_torch_whose_private_names_moved_is_refused(monkeypatch):

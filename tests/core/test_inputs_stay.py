@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opkit
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 from opkit.errors import FolderError, LaunchError
 from opkit.testing.cases import laid_out
 

@@ -9,7 +9,7 @@ import torch
 
 import opkit
 from opkit.core.discovery import open_folder
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 from opkit.errors import UsageError
 
 FAR = torch.tensor([50.0])

@@ -51,8 +51,8 @@ def test_transform(subject, transform, device):
 
 def test_every_order_of_a_backward_that_is_another_op_runs_kernels(indexing, kernel_device, monkeypatch):
     for folder in indexing:
-        monkeypatch.setattr(folder.op, "formula_results", None)
-        monkeypatch.setattr(folder.op, "formula_gradients", None)
+        monkeypatch.setattr(folder.op.runner.formula, "results", None)
+        monkeypatch.setattr(folder.op.runner.formula, "gradients", None)
     function = through_indices(*(folder.function for folder in indexing), kernel_device)
     counts = [launch_counts.total()]
     for order in (1, 2, 3):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from opkit.cli import main
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 from opkit.testing.checks import CHECKS, Effort, Failure, Skip, inputs_for
 from opkit.testing.draw import Wish
 from tests.custom.sample_ops import open_op

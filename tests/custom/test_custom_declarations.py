@@ -30,7 +30,7 @@ def test_a_bad_argument_is_named(arguments, words, attend, device):
 
 
 def test_tensors_on_two_devices(attend):
-    with pytest.raises(InputError, match="x is on meta, bias is on cpu"):
+    with pytest.raises(InputError, match="x is on meta and bias is on cpu"):
         attend.function(ones(3, 4, device="meta"), ones(4))
 
 

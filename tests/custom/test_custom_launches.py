@@ -7,7 +7,7 @@ import opkit
 from opkit.backends.device import launch_counts
 from opkit.backends.selection import chosen
 from opkit.cli import main
-from opkit.core.custom.signature import Target
+from opkit.core.declare.layout import Layout
 from opkit.errors import BuildError, FolderError, InputTypeError, LaunchError
 from tests.custom.sample_ops import open_op, write_op
 
@@ -20,7 +20,8 @@ def run_instead(attend, kernel_device, monkeypatch):
 
     def run(forward):
         monkeypatch.setattr(attend.op.source.cuda, "forward", forward)
-        return attend.op._plan_forward(chosen.name, (x, None), (1.0,))((x, None), (1.0,))
+        attend.op.runner.plans.clear()
+        return attend.op.runner.forward(chosen.backend, (x, None), (1.0,))
 
     return run
 
@@ -84,8 +85,8 @@ def replacing(weights):
 
 
 def test_a_replaced_result_is_neither_allocated_nor_copied(run_instead, kernel_device, monkeypatch):
-    mine, shapes, empty = torch.ones(24, device=kernel_device), [], Target.empty
-    monkeypatch.setattr(Target, "empty", lambda target: shapes.append(target.shape) or empty(target))
+    mine, shapes, empty = torch.ones(24, device=kernel_device), [], Layout.empty
+    monkeypatch.setattr(Layout, "empty", lambda target: shapes.append(target.shape) or empty(target))
     weights = run_instead(replacing(lambda t: mine.view(2, 3, 4)))[0]
     assert weights.data_ptr() == mine.data_ptr() and not weights._is_view()
     assert shapes == [(2, 3), (2, 3), (2, 3, 2)]
@@ -123,7 +124,7 @@ def test_an_unused_outputs_gradient_is_zeros_without_memory(tmp_path, kernel_dev
 def test_a_first_call_builds_only_what_it_launches(tmp_path, kernel_device):
     folder = open_op(tmp_path, "attend")
     folder.function(torch.ones(3, 40, device=kernel_device))
-    assert [unit.variant for unit in folder.op._units.values()] == ["f32-wide"]
+    assert [unit.variant for unit in folder.op.planner.used.values()] == ["f32-wide"]
 
 
 def test_limits_on_dtypes_and_architectures(tmp_path, kernel_device):

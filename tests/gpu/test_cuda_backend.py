@@ -9,9 +9,9 @@ import torch
 import opkit
 from opkit.backends import cublas
 from opkit.backends.device import launch_counts
-from opkit.core import products
-from opkit.core.abi import FLOATS
+from opkit.core.declare.dtypes import FLOATS
 from opkit.errors import BuildError, InputError
+from opkit.kernels import products
 from opkit.testing.cases import laid_out
 
 pytestmark = pytest.mark.gpu

@@ -224,8 +224,8 @@ def test_over_2_to_the_31_elements(either_mode, claim_gpu_memory):
 
 
 def test_wide_rows_go_in_slabs(kernel_device, monkeypatch):
-    monkeypatch.setattr("opkit.ops.pass_messages.tiling.CACHED_BYTES", 0)
-    monkeypatch.setattr("opkit.ops.pass_messages.tiling.SLAB_BYTES", 5 * 128)
+    monkeypatch.setattr("opkit.kernels.messages.tiling.CACHED_BYTES", 0)
+    monkeypatch.setattr("opkit.kernels.messages.tiling.SLAB_BYTES", 5 * 128)
     neighbors = torch.randint(5, (2, 9), device=kernel_device)
     messages, states = (torch.randn(rows, 70, device=kernel_device) for rows in (9, 5))
     expected = states.index_add(0, neighbors[0], messages).index_add(0, neighbors[1], messages)

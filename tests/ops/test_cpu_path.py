@@ -8,12 +8,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import opkit
+from opkit.backends.selection import AUTO
 from opkit.backends.torch_private import EagerMode
-from opkit.core.binding import wanted_gradients
+from opkit.core.declare.gradients import Saving, wanted_gradients
 from opkit.core.discovery import builtin_names, open_folder
-from opkit.core.reference import slices
+from opkit.core.formula import slices
 from opkit.errors import FolderError
-from opkit.ops.attention_core import flash
+from opkit.kernels.attention import flash
 from opkit.ops.layer_norm import cpu_kernel as layer_norm
 from opkit.testing.cases import Case, Drawn
 from opkit.testing.checks import inputs_for
@@ -153,8 +154,8 @@ def test_slices_obey_the_rule(name, dtype, monkeypatch):
     monkeypatch.setattr(slices, "LEAST_CELLS", 0)
     monkeypatch.setattr(slices, "LEAST_WORK", 0)
     monkeypatch.setattr(slices._Slices, "_choose_steps", halves)
-    monkeypatch.setattr(op, "_plans", type(op._plans)())
-    monkeypatch.setattr(op, "_calls", type(op._calls)())
+    monkeypatch.setattr(op.runner, "plans", type(op.runner.plans)())
+    monkeypatch.setattr(op, "calls", type(op.calls)())
     case = usual(op, dtype)
     hold(op, case)
     for index, spec in enumerate(op.tensors.values()):
@@ -187,8 +188,9 @@ def test_attention_never_holds_all_its_scores(name, shapes, scalars):
     op, tensors = OPS[name], [shape and torch.randn(shape, requires_grad=True) for shape in shapes]
     wanted = wanted_gradients(tensors)
     with torch.no_grad(), LargestTensor() as largest:  # on the op's passes: a mode cannot see into an operator
-        results = op.forward("auto", tensors, scalars)
-        op.backward("auto", [torch.ones_like(results[0])], op.saved(tensors, results, wanted), wanted, scalars)
+        results = op.runner.forward(AUTO, tensors, scalars)
+        saved = Saving(op.declaration, tensors, wanted).pick(tensors, results)
+        op.runner.backward(AUTO, [torch.ones_like(results[0]), *saved], wanted, scalars)
     scores = math.prod(shapes[0][:-1]) * shapes[1][-2] * 4
     assert results[0].nbytes <= largest.bytes < scores / 2
     torch.testing.assert_close(results[0], op.formula(*tensors, *scalars))

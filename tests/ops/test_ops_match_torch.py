@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 import opkit
-from opkit.core.abi import FLOATS, compute_dtype
+from opkit.core.declare.dtypes import FLOATS, compute_dtype
 from opkit.core.discovery import builtin_names, open_folder
 from opkit.errors import InputError, InputTypeError
 

@@ -1,7 +1,7 @@
 import pytest
 
 from opkit.core.discovery import open_folder
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 
 # What no built-in op has: integers in and out, an integer output first, an optional row that is summed over, a
 # per-row input with a gradient, and a gradient of None.

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from opkit.core.discovery import BUILTIN_DIR, open_folder
+from opkit.core.folder.source import FILES
 from opkit.core.rowwise.passes import LOOPS
-from opkit.core.source import FILES
 from opkit.testing.checks import CHECKS, Effort, Failure, inputs_for
 from opkit.testing.draw import Wish
 from opkit.testing.trial import Trial
@@ -30,7 +30,7 @@ def test_the_fixed_cases_run_every_loop(scored, kernel_device):
     op = open_folder(scored.path).op  # loaded anew, so it has run no loop yet
     for case in inputs_for(op).fixed(Wish((torch.float32,))):
         Trial(op, case, "cuda" if kernel_device == "cuda" else "emulator").outputs()
-    assert {loop for _, loop, *_ in op._units} == set(LOOPS)
+    assert {loop for _, loop, *_ in op.planner.used} == set(LOOPS)
 
 
 MOMENTS = "row.moments([](auto e) { return e.input; });"

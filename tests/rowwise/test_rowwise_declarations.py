@@ -15,7 +15,7 @@ WRONG = [
     ("mod.py", '"x": row()', '"x": row(reals(1.0, 0.0))', "the domain of x holds no valid value"),
     ("mod.py", '"x": row()', '"width": row()', r"\['width'\] are the family's own"),
     ("mod.py", '"eps":', '"dim":', r"\['dim'\] are the family's own"),
-    ("mod.py", '["scale"]', '["gain"]', "a distinct ASCII name"),
+    ("mod.py", '["scale"]', '["gain"]', "distinct ASCII names"),
     ("mod.py", '["scale"]', '["grad_x"]', r"\['grad_x'\] are the family's own"),
     ("mod.py", "default=1.0", "default=float('inf')", "the default of gain must be finite"),
     ("mod.py", STATISTICS, 'outputs={"y": column()},', r"describe y with row\(\), per_row\(\) or, for an input"),
@@ -71,7 +71,7 @@ def test_columns_count_through_several_axes_in_their_own_order(scored, device):
 
 def test_a_bad_per_row_input_is_named(scored):
     logits, target = torch.ones(3, 4), torch.zeros(3, dtype=torch.int64)
-    with pytest.raises(InputTypeError, match=r"target must be int64, not torch\.int32"):
+    with pytest.raises(InputTypeError, match=r"target has the unsupported dtype torch\.int32; use int64"):
         scored.function(logits, None, target.int(), torch.ones(3))
     with pytest.raises(InputError, match=r"weight has the shape \(4,\).* must have \(3,\)"):
         scored.function(logits, None, target, torch.ones(4))

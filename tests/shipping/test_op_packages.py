@@ -9,7 +9,7 @@ import torch
 import opkit
 from opkit.cli import main
 from opkit.core.discovery import BUILTIN_DIR, open_folder
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 from opkit.errors import FolderError, UsageError
 
 X = torch.tensor([-1.0, 0.5, 2.0])

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from opkit.core.discovery import BUILTIN_DIR
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 
 pytestmark = pytest.mark.slow
 

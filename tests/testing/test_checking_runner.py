@@ -11,7 +11,7 @@ import pytest
 
 import opkit
 from opkit.cli import main
-from opkit.core.scaffold import new_op
+from opkit.core.folder.scaffold import new_op
 from opkit.errors import UsageError
 from opkit.testing import check
 from opkit.testing.gpu_slots import gpu_slot

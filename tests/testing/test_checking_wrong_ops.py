@@ -15,7 +15,7 @@ from opkit.core import Elementwise, reals
 class Family(Elementwise):
     pass
 
-_op = Family(__file__, tensors=$tensors, scalars={"k": reals(0.25, 4.0)})
+_op = Family(__file__, tensors=$tensors, scalars={"k": reals(0.25, 4.0)})  # runner
 
 def subject(*arguments):
     return _op(*arguments)
@@ -82,6 +82,18 @@ def override(method, body):
     return "mod.py", {"    pass": f"    def {method}:\n        {body}"}
 
 
+def in_runner(arguments):
+    """An edit that gives the op's runner a wrong `prepare`. `right(reads)` is what the real one would have run."""
+    edit = (
+        "\nreal = _op.runner.prepare\n"
+        "def prepare(backend, reads, wanted, scalars, kept=None):\n"
+        "    right = lambda reads, backend=backend: real(backend, reads, wanted, scalars)(reads)\n"
+        f"    return lambda reads: {arguments}\n"
+        "_op.runner.prepare = prepare"
+    )
+    return "mod.py", {"  # runner": edit}
+
+
 def in_formula(edits):
     return "cpu_kernel.py", edits
 
@@ -91,9 +103,19 @@ def in_kernel(old, new):
 
 
 CALL = "__call__(self, x, k)"
-FORWARD = "forward(self, backend, tensors, scalars)"
-PLAN = "_plan_forward(self, backend, *arguments)"
-BACKWARD = "backward(self, backend, grads, saved, wanted, scalars)"
+ON_REFERENCE = "right(reads, __import__('opkit').backends.selection.REFERENCE)"
+# `tolist` on the CPU is hidden from a recording.
+READS_A_VALUE = """
+real = _op.planner.plan
+def plan(*arguments):
+    run = real(*arguments)
+    return lambda reads, scalars: [first_again(t) for t in run(reads, scalars)]
+def first_again(t):
+    if t.numel():
+        t[(0,) * t.dim()].fill_(t[(0,) * t.dim()].tolist())
+    return t
+_op.planner.plan = plan
+"""
 
 # For each backend and check: the fault's name, then the right op, the edit, and words from the failure.
 # fmt: off
@@ -123,7 +145,7 @@ WRONG_OPS = {
     },
     ("reference", "fake"): {
         "strides unlike the fake's": (
-            "smooth", override(FORWARD, "return [super().forward(backend, tensors, scalars)[0].contiguous()]"), "told"),
+            "smooth", in_runner("[each.contiguous() for each in right(reads)]"), "told"),
     },
     ("reference", "compiled"): {
         "differs when compiled": (
@@ -133,7 +155,7 @@ WRONG_OPS = {
     },
     ("reference", "memory"): {
         "formula works in place": ("smooth", in_formula({"k * torch.tanh(x)": "k * x.tanh_()"}), "changed x in place"),
-        "output is the input": ("smooth", override(FORWARD, "return tensors"), "shares memory"),
+        "output is the input": ("smooth", in_runner("reads"), "shares memory"),
     },
     ("emulator", "own"): {
         "kernel with an offset": ("smooth", in_kernel("k * tanh(x);", "k * tanh(x) + 1;"), "mod.py:14"),
@@ -148,7 +170,7 @@ WRONG_OPS = {
         "inputs swapped": ("binary", in_kernel("T f(T x, T y", "T f(T y, T x"), "should be"),
         "strides ignored": ("smooth", override(CALL, f"return super().__call__(*{AS_IF_CONTIGUOUS}, k)"), "strides"),
         "silent fallback": (
-            "smooth", override(PLAN, "return super()._plan_forward('reference', *arguments)"), "no kernel"),
+            "smooth", in_runner(ON_REFERENCE), "no kernel"),
         "divergent barrier": (
             "smooth", in_kernel(LOOP, f"if (threadIdx.x) __syncthreads(); else __syncwarp(); {LOOP}"), "op.cu:15"),
     },
@@ -158,7 +180,7 @@ WRONG_OPS = {
         "wrong branch at the kink in df": ("kinked", in_kernel("x > k ? 0", "x >= k ? 0"), "gradient of x"),
         "incoming gradient ignored": (
             "smooth",
-            override(BACKWARD, "return super().backward(backend, [grads[0] * 0 + 1], saved, wanted, scalars)"),
+            in_runner("right([reads[0] * 0 + 1, *reads[1:]] if wanted else reads)"),
             "gradient of x"),
     },
     ("emulator", "memory"): {
@@ -173,10 +195,11 @@ WRONG_OPS = {
     ("emulator", "saved"): {
         "strides of a saved tensor ignored": (
             "smooth",
-            override(
-                "backward(self, *args)",
-                f"x, = args[2]; return super().backward(*args[:2], {AS_IF_CONTIGUOUS}, *args[3:])"),
+            in_runner(f"right([reads[0], *(lambda x: {AS_IF_CONTIGUOUS})(reads[1])] if wanted else reads)"),
             "gradient of x"),
+    },
+    ("emulator", "replay"): {
+        "a value decides the launch": ("smooth", ("mod.py", {"  # runner": READS_A_VALUE}), "in a replay"),
     },
     ("emulator", "races"): {
         "two threads write one place": (

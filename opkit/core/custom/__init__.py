@@ -1,16 +1,30 @@
 """The custom family: what its mod.py and cuda_kernel.py are written with."""
 
+from opkit.backends.device import Limits
 from opkit.core.custom.call import Call
 from opkit.core.custom.gpu import Gpu
 from opkit.core.custom.kernels import Variant
 from opkit.core.custom.op import Custom
-from opkit.core.custom.parameters import any_view, float32, float64, int32, int64, pointer, pointers, real, view
-from opkit.core.custom.spec import indices, shaped
+from opkit.core.custom.parameters import (
+    Parameter,
+    any_view,
+    float32,
+    float64,
+    int32,
+    int64,
+    pointer,
+    pointers,
+    real,
+    view,
+)
+from opkit.core.declare.tensors import indices, shaped
 
 __all__ = [
     "Call",
     "Custom",
     "Gpu",
+    "Limits",
+    "Parameter",
     "Variant",
     "any_view",
     "float32",

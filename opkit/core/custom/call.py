@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
-from opkit.core.custom.signature import Sizes, Target
-from opkit.core.custom.spec import Shaped
+from opkit.core.custom.signature import Sizes
+from opkit.core.declare.layout import Layout
+from opkit.core.declare.tensors import TensorSpec
 from opkit.errors import FolderError
 
 RESERVED_NAMES = ("sizes", "folded")
@@ -22,7 +22,7 @@ class Call:
 
     sizes: Sizes
 
-    def __init__(self, values: dict[str, Any], targets: Mapping[str, Target], specs: Mapping[str, Shaped]) -> None:
+    def __init__(self, values: dict[str, Any], targets: Mapping[str, Layout], specs: Mapping[str, TensorSpec]) -> None:
         self.__dict__ = values
         self._targets, self._specs = targets, specs
         self._allocated: dict[str, Tensor] = {}
@@ -67,26 +67,13 @@ def collected(call: Call, names: Sequence[str], reads: Sequence[Tensor | None], 
                 raise FolderError(f"{where} did nothing with t.{name}")
             value = target.empty()
         elif value is not call._allocated.get(name):
-            value = adopted(value, target, [*reads, *results, *call._allocated.values()], f"{where}: t.{name}")
+            expected = target.dtype, target.shape, target.device
+            is_tensor = isinstance(value, Tensor)
+            found = (value.dtype, tuple(value.shape), value.device) if is_tensor else type(value).__name__
+            if found != expected:
+                raise FolderError(
+                    f"{where}: t.{name} must have the dtype, shape and device {expected}, but it is {found}"
+                )
+            value = target.adopt(value, [*reads, *results, *call._allocated.values()])
         results.append(value)
     return results
-
-
-def adopted(value: object, target: Target, others: Sequence[Tensor | None], what: str) -> Tensor:
-    """`value` as the result `target`. It is copied only if its strides differ or one of `others` has its memory."""
-    expected = target.dtype, tuple(target.shape), target.device
-    if not isinstance(value, Tensor) or (value.dtype, value.shape, value.device) != expected:
-        found = (value.dtype, tuple(value.shape), value.device) if isinstance(value, Tensor) else type(value).__name__
-        raise FolderError(f"{what} must have the dtype, shape and device {expected}, but it is {found}")
-    storage = value.untyped_storage()
-    address = storage.data_ptr()
-    axes = zip(value.shape, value.stride(), target.strides, strict=True)
-    if (
-        not address
-        or value.storage_offset()
-        or any(size > 1 and stride != wanted for size, stride, wanted in axes)
-        or any(other is not None and other.untyped_storage().data_ptr() == address for other in others)
-    ):
-        return target.empty().copy_(value)
-    # A tensor of its own: autograd forbids changing a view that a function returned.
-    return torch.empty(0, dtype=target.dtype, device=target.device).set_(storage, 0, target.shape, target.strides)

@@ -1,22 +1,20 @@
 """The `gpu` that a custom op's cuda_kernel.py launches on: a real one, or the emulator."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opkit.backends.device import Device, Dim3, Launcher
-from opkit.core import abi
-from opkit.core.custom.kernels import Variant, entry_name
+from opkit.backends.replay import issue
+from opkit.core.custom.kernels import Kernels, Variant, entry_name
 from opkit.core.custom.parameters import Encoder
+from opkit.core.declare.dtypes import compute_dtype
+from opkit.core.kernel import abi
+from opkit.core.kernel.planner import Planner
 from opkit.core.recent import Recent
 from opkit.errors import LaunchError
-
-if TYPE_CHECKING:
-    from opkit.core.custom.op import Custom
 
 Extent = int | tuple[int, ...]
 
@@ -25,12 +23,24 @@ class Gpu:
     """Launches one op's kernels on one device, for one dtype and one combination of `one_of` options."""
 
     def __init__(
-        self, op: Custom, device: Device, place: torch.device, dtype: torch.dtype, options: tuple[Any, ...]
+        self,
+        planner: Planner,
+        kernels: Kernels,
+        device: Device,
+        place: torch.device,
+        dtype: torch.dtype,
+        options: tuple[Any, ...],
     ) -> None:
         self.limits = device.limits
-        self.emulated = device.backend == "emulator"
-        self.dtype, self.real = dtype, abi.compute_dtype(dtype)
-        self._op, self._device, self._place, self._options = op, device, place, options
+        self.emulated = device.emulated
+        self.dtype, self.real = dtype, compute_dtype(dtype)
+        self._planner, self._kernels, self._device, self._place, self._options = (
+            planner,
+            kernels,
+            device,
+            place,
+            options,
+        )
         self._bound: Recent[tuple[Launcher, list[Encoder]]] = Recent()
 
     def scratch(self, shape: int | Sequence[int], dtype: torch.dtype, zero: bool = False) -> Tensor:
@@ -51,20 +61,20 @@ class Gpu:
         except (KeyError, TypeError):  # what cannot be hashed is refused by _bind
             launcher, encoders = self._bound.keep(key, self._bind(*key))
         if len(args) != len(encoders):
-            names = ", ".join(self._op.kernels.parameters[symbol])
+            names = ", ".join(self._kernels.parameters[symbol])
             raise LaunchError(f"{self._where(symbol)}: it takes ({names}), but {len(args)} arguments were given")
         values: list[Any] = []
         for encode, arg in zip(encoders, args):  # noqa: B905 (the keyword costs as much as an argument)
             values += encode(arg)
-        launcher(*values)
+        issue(launcher, *values)
 
     def _where(self, symbol: str) -> str:
-        return f"{self._op.name}: cannot launch {symbol}"
+        return f"{self._planner.declaration.name}: cannot launch {symbol}"
 
     def _bind(
         self, symbol: str, grid: Extent, block: Extent, shared: int, variant: str | None
     ) -> tuple[Launcher, list[Encoder]]:
-        where, declared = self._where(symbol), self._op.kernels.parameters
+        where, declared = self._where(symbol), self._kernels.parameters
         if not isinstance(symbol, str) or symbol not in declared:
             raise LaunchError(f"{where}: KERNELS declares only {', '.join(declared)}")
         if not isinstance(shared, int):
@@ -72,7 +82,7 @@ class Gpu:
         codes = [parameter.codes(self.dtype) for parameter in declared[symbol].values()]
         aligns = [parameter.param(name, self.dtype).align for name, parameter in declared[symbol].items()]
         launcher = self._device.launcher(
-            self._op.unit(self.dtype, self._options, self._variant(symbol, variant).name),
+            self._planner.unit(self.dtype, self._options, self._variant(symbol, variant).name),
             entry_name(symbol, self.dtype),
             abi.packer_for(list(zip(codes, aligns, strict=True))),
             _three(grid, f"{where}: the grid"),
@@ -86,7 +96,7 @@ class Gpu:
 
     def _variant(self, symbol: str, name: str | None) -> Variant:
         where, arch = self._where(symbol), self.limits.arch
-        holders = [variant for variant in self._op.kernels.variants(self.dtype).values() if variant.holds(symbol)]
+        holders = [variant for variant in self._kernels.variants(self.dtype).values() if variant.holds(symbol)]
         chosen = [variant for variant in holders if name in (None, variant.name)]
         if len(chosen) != 1:
             names = [variant.name for variant in holders]

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import torch
 
 from opkit.build.unit import Entry, Unit
-from opkit.core import abi
 from opkit.core.custom.parameters import Parameter
-from opkit.core.domains import Choice
-from opkit.core.source import Source, is_op_name
+from opkit.core.declare.domains import Choice
+from opkit.core.declare.dtypes import DTYPES
+from opkit.core.folder.source import Source, is_op_name
+from opkit.core.kernel import abi
 from opkit.errors import FolderError
 
 
@@ -70,7 +71,7 @@ class Kernels:
 
     def unit(self, dtype: torch.dtype, choices: Mapping[str, Choice], options: Sequence[object], name: str) -> Unit:
         source, variant = self._source, self.variants(dtype)[name]
-        precision = abi.Precision(abi.SUFFIXES[dtype], dtype, abi.compute_dtype(dtype))
+        precision = abi.UNIFORM[dtype]
         entries = [
             Entry(
                 entry_name(symbol, dtype),
@@ -96,7 +97,7 @@ class Kernels:
 
 
 def entry_name(symbol: str, dtype: torch.dtype) -> str:
-    return f"{symbol}_{abi.SUFFIXES[dtype]}"
+    return f"{symbol}_{DTYPES[dtype].name}"
 
 
 def _is_declaration(item: tuple[object, object]) -> bool:

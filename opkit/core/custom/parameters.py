@@ -10,15 +10,13 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from opkit.backends.replay import address
 from opkit.build.unit import Param
-from opkit.core.abi import FLOATS
-from opkit.core.custom.spec import DTypes, allowed_dtypes, dtype_names, is_dtype_declaration
+from opkit.core.declare.dtypes import DTYPES, dtype_names
+from opkit.core.declare.tensors import DTypes, allowed_dtypes, is_dtype_declaration
 from opkit.errors import LaunchError
 
 Encoder = Callable[[Any], Sequence[Any]]
-
-# The order is that of `DType` in custom.cuh.
-_DTYPE_CODES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.int32, torch.int64, torch.bool))}
 
 
 class Parameter(ABC):
@@ -89,7 +87,7 @@ class _Pointer(Parameter):
     def encoder(self, where: str, own: torch.dtype, place: torch.device) -> Encoder:
         def encode(value: Any) -> Sequence[Any]:
             if isinstance(value, Tensor) and value.device == place:
-                return (value.data_ptr(),)
+                return (address(value),)
             if value is None:
                 return (0,)
             raise _misplaced(where, value, place)
@@ -109,7 +107,7 @@ class _View(Parameter):
 
     def encoder(self, where: str, own: torch.dtype, place: torch.device) -> Encoder:
         rank, null, dtypes = self.rank, (0,) * len(self.codes(own)), allowed_dtypes(self.dtype, own)
-        tails = {dtype: (0,) * (not rank) + ((_DTYPE_CODES[dtype],) if self.tagged else ()) for dtype in dtypes}
+        tails = {dtype: (0,) * (not rank) + ((DTYPES[dtype].code,) if self.tagged else ()) for dtype in dtypes}
 
         def encode(value: Any) -> Sequence[Any]:
             if value is None:
@@ -121,7 +119,7 @@ class _View(Parameter):
                 raise LaunchError(f"{where} has the shape {tuple(value.shape)}, but KERNELS declares {rank} axes")
             if tail is None:
                 raise LaunchError(f"{where} has the dtype {value.dtype}, but KERNELS declares {dtype_names(dtypes)}")
-            return (value.data_ptr(), *strides, *tail)
+            return (address(value), *strides, *tail)
 
         return encode
 
@@ -154,4 +152,4 @@ def view(rank: int, dtype: Literal["real"] | torch.dtype | None = None) -> Param
 
 def any_view(rank: int) -> Parameter:
     """`opkit::AnyView<rank>`: a view of any float, int32, int64 or bool, whose dtype is read at run time."""
-    return _View(rank, tuple(_DTYPE_CODES), tagged=True)
+    return _View(rank, tuple(DTYPES), tagged=True)

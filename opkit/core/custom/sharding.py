@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from opkit.core.custom.signature import Signature
-from opkit.core.custom.spec import Indices, Shaped
-from opkit.core.domains import Integers
-from opkit.core.sharding import Labels
+from opkit.core.declare.domains import Integers
+from opkit.core.declare.sharding import Labels
+from opkit.core.declare.tensors import Indices, TensorSpec
 
 
-def axis_labels(spec: Shaped, tensor: Tensor | None, independent: Sequence[str]) -> Labels:
+def axis_labels(spec: TensorSpec, tensor: Tensor | None, independent: Sequence[str]) -> Labels:
     """Axes are matched from the last, since a tensor that broadcasts may lack the first."""
     rank = 0 if tensor is None else tensor.dim()
     labels = [*range(len(spec.axes) - rank, 0), *(axis if axis in independent else None for axis in spec.axes)]

@@ -6,20 +6,19 @@ Sizes may be symbolic.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from opkit.core.abi import FLOATS
-from opkit.core.binding import Spec
-from opkit.core.custom.spec import Indices, Shaped, allowed_dtypes, dtype_names, is_dtype_declaration
-from opkit.core.domains import Choice, Integers
-from opkit.core.layout import Shape, surely
-from opkit.core.source import is_op_name
-from opkit.errors import InputError, InputTypeError
+from opkit.core.declare.declaration import Declaration, Spec
+from opkit.core.declare.domains import Choice, Integers
+from opkit.core.declare.dtypes import FLOATS, dtype_names
+from opkit.core.declare.layout import Shape, surely
+from opkit.core.declare.tensors import Indices, TensorSpec, allowed_dtypes, is_dtype_declaration
+from opkit.core.folder.source import is_op_name
+from opkit.errors import InputError
 
-Axis = Integers | Choice | Callable[[Any], int]
+SizeRule = Integers | Choice | Callable[[Any], int]
 Given = Mapping[str, Spec]  # the inputs that are present
 
 
@@ -29,41 +28,17 @@ class Sizes(SimpleNamespace):
     def __getitem__(self, axis: str) -> Any:
         return vars(self)[axis]
 
-    def shape_of(self, spec: Shaped) -> tuple[int, ...]:
+    def shape_of(self, spec: TensorSpec) -> tuple[int, ...]:
         named = [self[axis] if isinstance(axis, str) else axis for axis in spec.axes]
         return (*self.leading, *named) if spec.leading else tuple(named)
 
 
-class Target(NamedTuple):
-    """A tensor that is yet to be made."""
-
-    shape: Shape
-    strides: Shape
-    dtype: torch.dtype
-    device: torch.device
-
-    def empty(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-
-
-class Resolved(NamedTuple):
-    """What follows from the arguments of one call."""
-
-    given: Given
-    sizes: Sizes
-    dtype: torch.dtype  # the op's own
-    device: torch.device
-    scalars: Mapping[str, Any]
-
-
 class Signature:
-    def __init__(
-        self, op: str, inputs: Mapping[str, Shaped], results: Mapping[str, Shaped], axes: Mapping[str, Axis]
-    ) -> None:
-        self._op, self.inputs, self.results = op, inputs, results
+    def __init__(self, op: Declaration, axes: Mapping[str, SizeRule]) -> None:
+        self._op, self.inputs, self.results = op, op.tensors, op.results
         self.derived = {axis: rule for axis, rule in axes.items() if callable(rule)}
         self.bounds = {axis: rule for axis, rule in axes.items() if not callable(rule)}
-        self.axes = list(dict.fromkeys(a for spec in (*inputs.values(), *results.values()) for a in spec.named_axes))
+        self.axes = list(dict.fromkeys(a for spec in op.specs.values() for a in spec.named_axes))
 
     def problems(self, taken: Sequence[str]) -> Iterator[str]:
         """What is wrong with the declaration. `taken` holds the names that an axis may not have."""
@@ -99,23 +74,17 @@ class Signature:
         names = [name for declared in (None, "any") for name in given if self.inputs[name].dtype == declared]
         if not names:
             return torch.float32
-        self._check_dtype(names[0], given[names[0]][1], FLOATS)
+        self._op.check_dtype(names[0], given[names[0]][1], FLOATS)
         return given[names[0]][1]
 
     def check_dtypes(self, given: Given, own: torch.dtype, *, any_floats: bool = False) -> None:
         for name, (_, dtype) in given.items():
             spec = self.inputs[name]
             if any_floats and spec.is_floating:
-                self._check_dtype(name, dtype, FLOATS)
+                self._op.check_dtype(name, dtype, FLOATS)
             else:
                 why = f", as the op's dtype is {dtype_names((own,))}" if spec.dtype in (None, "real") else ""
-                self._check_dtype(name, dtype, allowed_dtypes(spec.dtype, own), why)
-
-    def _check_dtype(self, name: str, dtype: torch.dtype, allowed: tuple[torch.dtype, ...], why: str = "") -> None:
-        if dtype not in allowed:
-            raise InputTypeError(
-                f"{self._op}: {name} has the unsupported dtype {dtype}; use {dtype_names(allowed)}{why}"
-            )
+                self._op.check_dtype(name, dtype, allowed_dtypes(spec.dtype, own), why)
 
     def sizes(self, given: Given, scalars: Mapping[str, Any]) -> Sizes:
         """Raises InputError unless the shapes fit their layouts and each other."""
@@ -152,7 +121,7 @@ class Signature:
         for axis, rule in self.derived.items():
             size = rule(Sizes(**vars(sizes), **scalars))
             if surely(size < 0):
-                raise InputError(f"{self._op}: these arguments give the axis {axis} the size {size}")
+                raise InputError(f"{self._op.name}: these arguments give the axis {axis} the size {size}")
             setattr(sizes, axis, size)
         return sizes
 
@@ -165,14 +134,17 @@ class Signature:
 
     def _misfit(self, name: str, shape: Shape, detail: str) -> InputError:
         layout = self.inputs[name].layout
-        return InputError(f'{self._op}: {name} has the shape {tuple(shape)}, but its layout is "{layout}", {detail}')
+        return InputError(
+            f'{self._op.name}: {name} has the shape {tuple(shape)}, but its layout is "{layout}", {detail}'
+        )
 
-    def result(self, name: str, resolved: Resolved) -> tuple[tuple[int, ...], torch.dtype]:
-        spec = self.results[name]
+    def result(
+        self, spec: TensorSpec, given: Given, sizes: Sizes, own: torch.dtype, scalars: Mapping[str, Any]
+    ) -> Spec:
         if callable(spec.dtype):
-            return resolved.sizes.shape_of(spec), spec.dtype(SimpleNamespace(**resolved.scalars, dtype=resolved.dtype))
-        first, *others = allowed_dtypes(spec.dtype, resolved.dtype)
-        return resolved.sizes.shape_of(spec), resolved.given[spec.like][1] if others and spec.like else first
+            return sizes.shape_of(spec), spec.dtype(SimpleNamespace(**scalars, dtype=own))
+        first, *others = allowed_dtypes(spec.dtype, own)
+        return sizes.shape_of(spec), given[spec.like][1] if others and spec.like else first
 
 
 def _fits(shape: Shape, expected: Shape, broadcasts: bool) -> bool:

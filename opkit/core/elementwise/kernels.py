@@ -1,15 +1,10 @@
 """The entries that OPKIT_ELEMENTWISE stamps out, as Python sees them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from opkit.build.unit import Entry, Unit
-from opkit.core import abi
-
-if TYPE_CHECKING:
-    from opkit.core.elementwise.op import Elementwise
+from opkit.core.declare.declaration import Declaration
+from opkit.core.kernel import abi
 
 THREADS = 256
 DENSE_THREADS = 128
@@ -20,7 +15,7 @@ MOST_TENSORS = 8  # the strides of more would not fit the 4 KB of kernel paramet
 LOOPS = ("dense", "packed", "strided")
 
 
-def symbol(op: Elementwise, direction: str, loop: str, precision: abi.Precision) -> str:
+def symbol(op: Declaration, direction: str, loop: str, precision: abi.Precision) -> str:
     return f"{op.source.symbol(direction)}_{loop}_{precision.suffix}"
 
 
@@ -31,19 +26,19 @@ def layout_record(loop: str, slots: int) -> abi.Record:
     return abi.Record("layout", f"{(1 + slots) * MAX_AXES + 1}q3i2I{2 * slots}i")
 
 
-def make_unit(op: Elementwise, precision: abi.Precision, options: Sequence[object]) -> Unit:
+def make_unit(op: Declaration, gates: bool, precision: abi.Precision, options: Sequence[object]) -> Unit:
     codes = abi.scalar_codes(op.scalars, precision.real)
     config = abi.scalars_struct(codes) + abi.constants(
         tensors=len(op.tensors),
-        saved=op.saved_count,
-        gates=op.gates,
+        saved=len(op.saves),
+        gates=gates,
         threads=THREADS,
         dense_threads=DENSE_THREADS,
         dense_packs=DENSE_PACKS,
         max_axes=MAX_AXES,
     )
     entries = []
-    for direction, slots in (("FORWARD", len(op.tensors) + 1), ("BACKWARD", 1 + op.saved_count + len(op.tensors))):
+    for direction, slots in (("FORWARD", len(op.tensors) + 1), ("BACKWARD", 1 + len(op.saves) + len(op.tensors))):
         for loop in LOOPS:
             records = abi.Record("slots", f"{slots}Q"), abi.scalars_record(codes), layout_record(loop, slots)
             params = tuple(record.param for record in records)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd, prod
 
-from opkit.core.axes import WARP, Axis, ceil_div, next_power_of_two
 from opkit.core.elementwise.kernels import THREADS
+from opkit.core.kernel.geometry import WARP, LoopAxis, ceil_div, next_power_of_two
 
 _MOST_BLOCK_DEPTH = 64
 _STEPS = 4  # rows that a thread walks: enough to pay for its index arithmetic
@@ -13,7 +13,7 @@ _SUMMING_STEPS = 16  # more where it sums over them, since each block leaves a r
 _BLOCKS_PER_MULTIPROCESSOR = 8
 
 
-def joined_rows(axes: Sequence[Axis], width: int) -> list[Axis] | None:
+def joined_rows(axes: Sequence[LoopAxis], width: int) -> list[LoopAxis] | None:
     """Dense rows that hold no whole number of packs, several as one that does, if the axes allow it."""
     if len(axes) != 2:
         return None
@@ -24,12 +24,15 @@ def joined_rows(axes: Sequence[Axis], width: int) -> list[Axis] | None:
     )
     if count == 1 or rows.size % count or columns.size * count >= 2**31 or not dense_or_repeated:
         return None
-    return [Axis(columns.size * count, columns.strides), Axis(rows.size // count, [s * count for s in rows.strides])]
+    return [
+        LoopAxis(columns.size * count, columns.strides),
+        LoopAxis(rows.size // count, [s * count for s in rows.strides]),
+    ]
 
 
 @dataclass(frozen=True)
 class Tiling:
-    axes: list[Axis]  # columns, rows, then the rest
+    axes: list[LoopAxis]  # columns, rows, then the rest
     block: tuple[int, int, int]
     steps: int
     column_blocks: int
@@ -44,15 +47,15 @@ class Tiling:
         return self.column_blocks * self.row_blocks * ceil_div(self.rest_count, self.block[2])
 
 
-def tile(axes: list[Axis], width: int, summed: Sequence[int], multiprocessors: int) -> Tiling:
+def tile(axes: list[LoopAxis], width: int, summed: Sequence[int], multiprocessors: int) -> Tiling:
     """`width` is a thread's columns, and `summed` the operands that are gradients of broadcast inputs."""
     columns, *outer = axes
     if not outer:  # fold one long axis into rows where it divides, so that threads have rows to walk
         span = WARP * width if columns.size % (WARP * width) == 0 else columns.size
-        outer = [Axis(columns.size // span, [stride * span for stride in columns.strides])]
-        columns = Axis(span, columns.strides)
+        outer = [LoopAxis(columns.size // span, [stride * span for stride in columns.strides])]
+        columns = LoopAxis(span, columns.strides)
 
-    def is_summed(axis: Axis) -> bool:
+    def is_summed(axis: LoopAxis) -> bool:
         return any(axis.strides[k] == 0 for k in summed)
 
     # Walk a long axis, a summed one if possible; of equals, the innermost.

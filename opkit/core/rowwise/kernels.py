@@ -1,24 +1,16 @@
 """The C++ that is generated for a row-wise op, and the entries that OPKIT_ROWWISE stamps out."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from opkit.build.unit import Entry, Param, Unit
-from opkit.core import abi
+from opkit.core.declare.declaration import Declaration
+from opkit.core.kernel import abi
 from opkit.core.rowwise.passes import HELD, Group, Pass
-
-if TYPE_CHECKING:
-    from opkit.core.rowwise.op import Rowwise
 
 MAX_AXES = 4
 STATE_WORDS = 4
-
-# fp64 has a build of its own here: converting at run time would multiply the code of every reduction.
-DOUBLE = abi.Precision("f64", torch.float64, torch.float64)
 
 RESERVED = ("width", "column", "of", "give", "take", "load", "store", "dim")
 
@@ -42,9 +34,9 @@ def _values_struct(one: Pass, scalars: Sequence[str]) -> str:
     loads = stores = ""
     for k, slot in enumerate(one.slots):
         if slot.group == Group.PER_ROW:
-            kind = "int64" if slot.role.integer else "Real"
+            kind = "Real" if slot.spec.is_floating else "int64"
             fields += f"  {kind} {slot.name};\n"
-            direct = f"io_.template at<{kind}>({k})" if slot.role.integer or slot.statistic else None
+            direct = f"io_.template at<{kind}>({k})" if not slot.spec.is_floating or slot.statistic else None
             if slot.written:
                 stores += f" {direct} = {slot.name};" if direct else f" io_.store({k}, {slot.name});"
             else:
@@ -91,14 +83,26 @@ def columns_record(sums: int) -> abi.Record:
     return abi.Record("layout", f"qI{sums}i")
 
 
-def symbol(op: Rowwise, direction: str, precision: abi.Precision, part: str = "") -> str:
+def symbol(op: Declaration, direction: str, precision: abi.Precision, part: str = "") -> str:
     return f"{op.source.symbol(direction)}{part}_{precision.suffix}"
 
 
-def make_unit(op: Rowwise, precision: abi.Precision, loop: str, wide_columns: bool, options: Sequence[object]) -> Unit:
+def kernel_scalars(op: Declaration, real: torch.dtype) -> dict[str, str]:
+    """Their struct codes. `dim` is not among them: the layout holds it."""
+    return abi.scalar_codes({name: domain for name, domain in op.scalars.items() if name != "dim"}, real)
+
+
+def make_unit(
+    op: Declaration,
+    passes: Sequence[Pass],
+    precision: abi.Precision,
+    loop: str,
+    wide_columns: bool,
+    options: Sequence[object],
+) -> Unit:
     """With `wide_columns`, 16-bit rows have their column operands in fp32."""
-    codes = abi.scalar_codes(op.kernel_scalars, precision.real)
-    sums = max(op.passes[1].column_sums, 1)
+    codes = kernel_scalars(op, precision.real)
+    sums = max(passes[1].column_sums, 1)
     config = abi.scalars_struct(codes) + abi.constants(
         max_axes=MAX_AXES,
         state_words=STATE_WORDS,
@@ -109,7 +113,7 @@ def make_unit(op: Rowwise, precision: abi.Precision, loop: str, wide_columns: bo
     )
     config += f"using Column = {'Real' if wide_columns or precision.storage is None else 'Storage'};\n"
     entries = []
-    for one in op.passes:
+    for one in passes:
         config += _pass_struct(one, loop, list(codes))
         params = (
             abi.Record("slots", f"{len(one.slots)}Q").param,

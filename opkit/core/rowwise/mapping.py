@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from opkit.core.axes import WARP, ceil_div, next_power_of_two
+from opkit.core.kernel.geometry import WARP, ceil_div, next_power_of_two
 from opkit.core.rowwise.passes import ACROSS_THREADS, HELD, Pass
 
 _REREADING_LANES = 1024

@@ -6,14 +6,15 @@ from math import prod
 import torch
 from torch import Tensor
 
-from opkit.core import abi, layout
-from opkit.core.axes import Axis, merged_axes
-from opkit.core.op import Tensors
+from opkit.core.declare import layout
+from opkit.core.declare.declaration import Tensors, Wanted
+from opkit.core.declare.dtypes import ABSENT, DTYPES, IMMEDIATE, compute_dtype
+from opkit.core.kernel import abi
+from opkit.core.kernel.geometry import LoopAxis, merged_axes
 from opkit.core.rowwise import kernels
 from opkit.core.rowwise.passes import Group, Pass, Slot
 
-Target = tuple[Sequence[int], torch.dtype]  # every result is contiguous
-Targets = Sequence[Target | None]  # None for a gradient that is not needed
+Targets = Wanted  # every result is contiguous
 
 
 def allocate(targets: Targets, device: torch.device | str) -> list[Tensor | None]:
@@ -27,7 +28,7 @@ class Operands:
         self, one: Pass, shape: Sequence[int], dim: int, dtype: torch.dtype, reads: Tensors, targets: Targets
     ) -> None:
         self._pass, self._shape, self._dim = one, shape, dim
-        self.width, self.real = shape[dim], abi.compute_dtype(dtype)
+        self.width, self.real = shape[dim], compute_dtype(dtype)
 
         given = self._by_slot(reads, targets)
         self.precision = self._choose_precision(dtype, given)
@@ -43,7 +44,7 @@ class Operands:
         passed = self._by_slot(self.copied(reads), self.written)
         self.kinds = [_kind(slot, passed.get(slot)) for slot in one.slots]
         self.axes, self.column_strides = self._axes(passed)
-        rows = {one.slots.index(slot): tensor for slot, tensor in passed.items() if slot.role.extent == "row"}
+        rows = {one.slots.index(slot): tensor for slot, tensor in passed.items() if slot.spec.extent == "row"}
         lead = _lead(passed)
         self.across = lead is not None and self._is_across(lead)
         self.dense = all(self.column_strides[index] == 1 for index in rows)
@@ -65,14 +66,14 @@ class Operands:
 
     @staticmethod
     def _choose_precision(dtype: torch.dtype, given: dict[Slot, Tensor]) -> abi.Precision:
-        if dtype == torch.float64:
-            return kernels.DOUBLE
-        deciding = [slot for slot in given if not (slot.role.extent == "column" or slot.statistic or slot.role.integer)]
+        if dtype == torch.float64:  # converting at run time would multiply the code of every reduction
+            return abi.UNIFORM[dtype]
+        deciding = [slot for slot in given if slot.spec.extent != "column" and slot.spec.dtype is None]
         return abi.precision_for(dtype, [given[slot].dtype for slot in deciding])
 
     def _kernel_dtype(self, slot: Slot, dtype: torch.dtype) -> torch.dtype:
         """Kernels take a column operand in the rows' dtype or the compute dtype, and fp64 ones take only fp64."""
-        if slot.role.integer or (slot.role.extent != "column" and self.precision.storage is None):
+        if not slot.spec.is_floating or (slot.spec.extent != "column" and self.precision.storage is None):
             return dtype
         if slot.group == Group.COLUMN_READ and self.wide_columns:
             return self.real
@@ -87,7 +88,7 @@ class Operands:
             if slot.written:
                 continue
             if slot.group == Group.COLUMN_READ:
-                unfit = not tensor.is_contiguous() or tensor.data_ptr() % abi.ALIGNMENT != 0
+                unfit = not tensor.is_contiguous() or tensor.data_ptr() % layout.ALIGNMENT != 0
             else:  # one transposing copy is far cheaper than reading across the memory in every pass
                 transposed = slot.group == Group.ROW_READ and writes_along_memory and self._is_across(tensor)
                 unfit = transposed or len(axes) > kernels.MAX_AXES
@@ -104,9 +105,11 @@ class Operands:
     def _is_aligned(self, index: int, tensor: Tensor) -> bool:
         """Whether each row of the operand in slot `index` is made of whole, aligned packs."""
         steps = [self.width, *(axis.strides[index] for axis in self.axes)]
-        return tensor.data_ptr() % abi.ALIGNMENT == 0 and all(step % self.precision.pack_width == 0 for step in steps)
+        return tensor.data_ptr() % layout.ALIGNMENT == 0 and all(
+            step % self.precision.pack_width == 0 for step in steps
+        )
 
-    def _axes(self, tensors: dict[Slot, Tensor]) -> tuple[list[Axis], list[int]]:
+    def _axes(self, tensors: dict[Slot, Tensor]) -> tuple[list[LoopAxis], list[int]]:
         """The axes that count rows, in the memory order of the leading operand, and each slot's column stride."""
         views = [self._strides(slot, tensors.get(slot)) for slot in self._pass.slots]
         lead = _lead(tensors)
@@ -116,20 +119,20 @@ class Operands:
 
     def _strides(self, slot: Slot, tensor: Tensor | None) -> list[int]:
         """One for each axis of the rows' shape. Kernels take a column operand as dense, and need none for it."""
-        if tensor is None or slot.role.extent == "column":
+        if tensor is None or slot.spec.extent == "column":
             return [0] * len(self._shape)
         strides = list(tensor.stride())
-        if slot.role.extent == "per_row":
+        if slot.spec.extent == "per_row":
             strides.insert(self._dim, 0)
         return strides
 
 
 def _lead(tensors: dict[Slot, Tensor]) -> Tensor | None:
     """The first row operand that has a memory order: a stride of 0 says nothing."""
-    return next((t for slot, t in tensors.items() if slot.role.extent == "row" and 0 not in t.stride()), None)
+    return next((t for slot, t in tensors.items() if slot.spec.extent == "row" and 0 not in t.stride()), None)
 
 
 def _kind(slot: Slot, tensor: Tensor | None) -> int:
     if tensor is None:
-        return abi.ABSENT if slot.written else abi.IMMEDIATE
-    return 0 if slot.role.integer else abi.FLOATS.index(tensor.dtype)
+        return ABSENT if slot.written else IMMEDIATE
+    return DTYPES[tensor.dtype].code

@@ -1,16 +1,11 @@
 """What the forward and backward kernels of a row-wise op read and write, and the registers that this leaves them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import TYPE_CHECKING
 
-from opkit.core.rowwise.roles import Role
-
-if TYPE_CHECKING:
-    from opkit.core.rowwise.op import Rowwise
+from opkit.core.declare.declaration import Declaration
+from opkit.core.declare.tensors import TensorSpec
 
 HELD = ("held4", "held3")  # for widths that are powers of two, and three times that
 LOOPS = (*HELD, "single", "streamed", "across")
@@ -30,7 +25,7 @@ class Group(IntEnum):
 @dataclass(frozen=True)
 class Slot:
     name: str
-    role: Role
+    spec: TensorSpec
     written: bool
     position: int  # among the pass's reads, or among its writes
     statistic: bool = False
@@ -39,9 +34,9 @@ class Slot:
 
     @property
     def group(self) -> Group:
-        if self.role.extent == "row":
+        if self.spec.extent == "row":
             return Group.ROW_WRITE if self.written else Group.ROW_READ
-        if self.role.extent == "column":
+        if self.spec.extent == "column":
             return Group.COLUMN_SUM if self.written else Group.COLUMN_READ
         return Group.PER_ROW
 
@@ -99,27 +94,27 @@ class Pass:
         return 1024 if self.row_reads < 2 or not self.column_reads else 512, 1
 
 
-def make_passes(op: Rowwise, reductions: Sequence[int]) -> tuple[Pass, Pass]:
-    roles = op.roles
+def make_passes(op: Declaration, reductions: Sequence[int]) -> tuple[Pass, Pass]:
+    specs = op.specs
 
     def slots(names: Sequence[str], written: bool, start: int = 0, gradient: bool = False) -> list[Slot]:
         return [
             Slot(
                 f"grad_{name}" if gradient else name,
-                roles[name],
+                specs[name],
                 written,
                 position,
                 statistic=name in op.statistics,
-                may_be_absent=len(op.outputs) > 1 if gradient else roles[name].default is not None,
-                when_absent=0 if gradient or written else roles[name].default or 0,
+                may_be_absent=len(op.outputs) > 1 if gradient else specs[name].optional,
+                when_absent=0 if gradient or written else specs[name].default or 0,
             )
             for position, name in enumerate(names, start)
-            if not (gradient and roles[name].integer)
+            if specs[name].is_floating or not gradient
         ]
 
     forward = slots(list(op.tensors), False) + slots([*op.outputs, *op.statistics], True)
     backward = [
-        *slots(op.outputs, False, gradient=True),
+        *slots(list(op.outputs), False, gradient=True),
         *slots([*op.saves, *op.statistics], False, start=len(op.outputs)),
         *slots(list(op.tensors), True, gradient=True),
     ]

@@ -1,16 +1,12 @@
 """Benchmark rows for row-wise ops."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from opkit.core.workload import Sample, Workload
-
-if TYPE_CHECKING:
-    from opkit.core.rowwise.op import Rowwise
+from opkit.core.declare.workload import Sample, Workload
+from opkit.core.op import Op
 
 WIDTHS = (16, 64, 128, 256, 384, 768, 833, 4096, 50257)
 _ELEMENTS = 2**26  # well beyond any L2 cache
@@ -38,14 +34,14 @@ def on_both_axes(widths: Sequence[int] = (64, 833, 4096)) -> list[Workload]:
     )
 
 
-def default_workloads(op: Rowwise) -> list[Workload]:
+def default_workloads(op: Op) -> list[Workload]:
     def arguments(x: Sample) -> tuple[Any, ...]:
-        shapes = {"row": x.shape, "column": x.shape[1:], "per_row": x.shape[:1]}
+        shapes: dict[str | None, tuple[int, ...]] = {"row": x.shape, "column": x.shape[1:], "per_row": x.shape[:1]}
         tensors = [
             (lambda device: torch.randint(x.shape[1], x.shape[:1], device=device))
-            if role.integer
-            else Sample(shapes[role.extent], x.dtype, role.values)
-            for role in op.tensors.values()
+            if not spec.is_floating
+            else Sample(shapes[spec.extent], x.dtype, spec.reals)
+            for spec in op.tensors.values()
         ]
         return (*tensors, *(domain.example for domain in op.scalars.values()))
 

@@ -2,6 +2,7 @@
 // The generated prelude defines config::Storage (the op's dtype), config::Real and the `variant::` constants.
 #pragma once
 
+#include <opkit/dtypes.cuh>
 #include <opkit/pack.cuh>
 #include <opkit/reduce.cuh>
 
@@ -43,9 +44,6 @@ template <class T, int Rank> struct View {
     (*this)(index...) = narrow<typename detail::Unqualified<T>::type>(value);
   }
 };
-
-// The order is that of opkit/core/custom/parameters.py.
-enum class DType : int64 { f16, bf16, f32, f64, i32, i64, boolean };
 
 // An element as it is stored. Nothing waits for its load until `value` is called, so several loads can overlap.
 struct Fetched {

@@ -2,12 +2,10 @@
 // The generated prelude defines config::Storage and config::Real.
 #pragma once
 
+#include <opkit/dtypes.cuh>
 #include <opkit/pack.cuh>
 
 namespace opkit {
-
-// What a slot holds. The order is that of opkit/core/abi.py.
-enum class Kind : int { f16, bf16, f32, f64, immediate, absent };
 
 // A pointer, or the value of a Python number or 0-d CPU tensor.
 union Slot {

@@ -7,13 +7,13 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from opkit.kernels.attention.shapes import WIDTHS
 from opkit.nn.attention_kernels import OLDEST_ARCHITECTURE, too_old
 from opkit.nn.patching import gpus, modules
 from opkit.nn.patching.inspection import Unsure, check_class, check_instance, forward_arguments, named_ancestor, setting
 from opkit.nn.patching.norms import plan_norm
 from opkit.nn.patching.swap import Swap
 from opkit.nn.patching.trial import Call, Trials
-from opkit.ops.attention_core.shapes import WIDTHS
 
 ATTENTION_NAMES = ("TriangleAttention", "TriangleAttentionStartingNode", "TriangleAttentionEndingNode")
 MULTIPLICATION_NAMES = (

@@ -9,6 +9,7 @@ _op = Custom(
     scalars={"eps": reals(1e-12, 1.0)},
     outputs={"out": shaped("... D", like="x")},
     statistics={"scale": shaped("...", dtype="real")},
+    replay=True,  # cuda_kernel.py reads no tensor's values, so its launches may be recorded once
     workloads=[Workload("32768x3072 bf16", (Sample((32768, 3072), torch.bfloat16), 1e-6))],
 )
 

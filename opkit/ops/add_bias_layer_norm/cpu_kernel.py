@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from opkit.core import rounded
-from opkit.core.reference.arithmetic import is_narrow
+from opkit.kernels.native import is_narrow
 from opkit.ops.layer_norm import cpu_kernel as layer_norm
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opkit.core import may_round
-from opkit.ops.attention_core import flash
+from opkit.kernels.attention import flash
 from opkit.ops.softmax.cpu_kernel import row_max
 
 

@@ -1,7 +1,7 @@
 from functools import partial
 
 from opkit.core.custom import Call, Gpu
-from opkit.ops.attention_core import shapes, tiling
+from opkit.kernels.attention import shapes, tiling
 
 PTX = "attention_core"
 FORWARD = "attention_core_forward"

@@ -2,7 +2,9 @@ import torch
 from torch import Tensor
 
 from opkit.core import Custom, integers, reals, shaped
-from opkit.ops.attention_core.workloads import WORKLOADS, baseline, flops
+from opkit.kernels.attention.counting import flops
+
+from .workloads import WORKLOADS, baseline
 
 # Tests keep to logits that fp32 and fp64 agree on. Those beside -1e9 have tests of their own.
 _VALUES = reals(-6.0, 6.0, finite=True)
@@ -26,6 +28,7 @@ _op = Custom(
     flops=lambda s: flops(s, s.batch * s.H),
     autocast="lower",
     baseline=baseline,
+    replay=True,
     workloads=WORKLOADS,
 )
 

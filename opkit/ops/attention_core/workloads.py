@@ -1,20 +1,12 @@
 """The rows of `opkit bench attention_core`: AlphaFold's extra-MSA attention, with a key mask as the bias."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from opkit.core.workload import Sample, Workload
+from opkit.core import Sample, Workload
 
 KEPT_KEYS = 0.9
 FURTHER_PEERS = "opkit.suite.attention:CORE_SDPA", "opkit.suite.attention:CORE_SDPA_EFFICIENT"
-
-
-def flops(sizes: Any, heads: int) -> tuple[int, int]:
-    """As torch counts its own attention, whose backward makes the scores again."""
-    scores = heads * sizes.Q * sizes.K
-    return 2 * scores * (sizes.D + sizes.E), 2 * scores * (3 * sizes.D + 2 * sizes.E)
 
 
 def baseline(

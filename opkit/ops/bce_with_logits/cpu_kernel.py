@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core.reference.arithmetic import all_finite, is_narrow, scaled_product
+from opkit.kernels.native import all_finite, is_narrow, scaled_product
 
 
 def forward(logit: Tensor, target: Tensor) -> Tensor:

@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opkit.core.reference.arithmetic import is_narrow
+from opkit.kernels.native import is_narrow
 from opkit.ops.gelu import cpu_kernel as gelu
 
 

@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opkit.core.reference.arithmetic import is_narrow, scaled_product
+from opkit.kernels.native import is_narrow, scaled_product
 
 
 def forward(x: Tensor, y: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
+from opkit import rounded_div
 from opkit.core import Elementwise, reals
-from opkit.ops.rounded_div.mod import rounded_div
 
 _op = Elementwise(
     __file__,

@@ -1,5 +1,5 @@
 from opkit.core.custom import Call, Gpu, view
-from opkit.ops.pass_messages import tiling
+from opkit.kernels.messages import tiling
 
 PTX = "gather_messages"
 FORWARD = "gather_messages_forward"

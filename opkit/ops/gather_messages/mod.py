@@ -3,8 +3,8 @@ from torch import Tensor
 
 import opkit
 from opkit.core import Custom, Sample, Workload, indices, integers, reals, shaped
-from opkit.ops.pass_messages.tiling import MOST_ATOMS
-from opkit.ops.pass_messages.workloads import ATOMS, random_pairs
+from opkit.kernels.messages.samples import ATOMS, random_pairs
+from opkit.kernels.messages.tiling import MOST_ATOMS
 
 
 def _backward(grad_out: Tensor, neighbors: Tensor, atoms: int, directed: int) -> tuple[None, Tensor]:
@@ -29,6 +29,7 @@ _op = Custom(
     saves=["neighbors", "A"],
     backward=_backward,
     drawn={"P": (11, 0, 1, 70), "A": (3, 0, 1), "F": (8, 0, 1, 6, 12)},
+    replay=True,
     workloads=[
         Workload("1.6M sorted pairs F=48 fp32", (random_pairs, Sample((ATOMS, 48), torch.float32)), baseline=_baseline)
     ],

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core.reference.arithmetic import all_finite
+from opkit.kernels.native import all_finite
 
 _SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 

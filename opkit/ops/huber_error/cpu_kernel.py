@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core.reference.arithmetic import fits, is_narrow
+from opkit.kernels.native import fits, is_narrow
 
 
 def forward(x: Tensor, y: Tensor, delta: float) -> Tensor:

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core.reference.arithmetic import is_narrow
+from opkit.kernels.native import is_narrow
 
 # torch adds the rows' parts of a parameter's gradient one by one, so its error grows with their number.
 _MOST_ROWS = 8192

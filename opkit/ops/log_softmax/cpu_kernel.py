@@ -3,8 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.backends.torch_private import log_softmax_backward
-from opkit.core.reference.arithmetic import is_narrow
+from opkit.kernels.native import is_narrow, log_softmax_backward
 from opkit.ops.softmax.cpu_kernel import row_max
 
 

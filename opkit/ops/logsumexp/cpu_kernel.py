@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core.abi import compute_dtype
+from opkit.core import compute_dtype
 from opkit.ops.softmax.cpu_kernel import row_max
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from opkit.ops.neighbor_pairs.geometry import are_close
+from .geometry import are_close
 
 # At a time. These keep the temporaries in a CPU's cache, and bound them where atoms are dense.
 _ATOMS, _CANDIDATES = 2**13, 2**20

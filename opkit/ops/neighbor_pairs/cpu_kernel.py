@@ -2,8 +2,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from opkit.core.domains import is_symbolic
-from opkit.ops.neighbor_pairs import cells, geometry
+from opkit.core import is_symbolic
+
+from . import cells, geometry
 
 # Up to this many atoms all pairs are tried. No shape then depends on the values, so vmap works over torch.func,
 # and a traced graph is right for any number of atoms.

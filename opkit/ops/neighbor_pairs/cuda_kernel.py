@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 import opkit
-from opkit.core.axes import ceil_div
+from opkit.core import ceil_div
 from opkit.core.custom import Call, Gpu, any_view, int32, int64, pointer, pointers, real, view
 from opkit.errors import InputError
-from opkit.ops.neighbor_pairs import geometry
+
+from . import geometry
 
 PTX = "neighbor_pairs"
 FORWARD = "neighbor_pairs_search"  # the longest of several

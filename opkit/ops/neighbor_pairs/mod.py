@@ -4,12 +4,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core import Custom, integers, reals, shaped
-from opkit.core.domains import as_number
-from opkit.core.layout import surely
+from opkit.core import Custom, as_number, integers, reals, shaped, surely
 from opkit.errors import InputError
-from opkit.ops.neighbor_pairs.geometry import MOST_PAIRS
-from opkit.ops.neighbor_pairs.workloads import WORKLOADS, in_order
+
+from .geometry import MOST_PAIRS
+from .workloads import WORKLOADS, in_order
 
 _ROOM, _ROOM_NAME = integers(1, MOST_PAIRS), "neighbor_pairs: unless it is -1, max_num_pairs"
 
@@ -64,6 +63,7 @@ _op = Custom(
     drawn={"A": (12, 0, 1, 2, 33)},
     fix_up=_reduce_box,
     canonical=in_order,
+    replay=True,
     workloads=WORKLOADS,
 )
 

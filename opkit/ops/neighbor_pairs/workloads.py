@@ -1,13 +1,13 @@
 """The rows of `opkit bench neighbor_pairs`: uniform atoms in a periodic cube, with about 26 pairs each."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-import opkit
 from opkit.core import Sample, Workload, reals
+
+from .cpu_kernel import forward
 
 DENSITY, CUTOFF, ROOM_PER_ATOM = 0.1, 5.0, 30
 
@@ -17,9 +17,8 @@ def in_order(neighbors: Tensor, deltas: Tensor, distances: Tensor, count: Tensor
     return neighbors[:, order], deltas[order], distances[order], count
 
 
-def baseline(*arguments: Any) -> tuple[Tensor, ...]:
-    with opkit.backend("reference"):
-        return opkit.neighbor_pairs(*arguments)
+def baseline(positions: Tensor, cutoff: float, room: int, box: Tensor) -> tuple[Tensor, ...]:
+    return forward(positions, box, None, cutoff, room, 0, 0)
 
 
 def workload(atoms: int, speed_up: float) -> Workload:

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from opkit.ops.pass_messages.formulas import gather, scatter
+from opkit.kernels.messages.formulas import gather, scatter
 
 
 def forward(neighbors: Tensor, messages: Tensor, states: Tensor, directed: int) -> Tensor:

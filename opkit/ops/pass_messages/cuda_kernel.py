@@ -1,7 +1,7 @@
 import torch
 
 from opkit.core.custom import Call, Gpu, Variant, any_view, int32, int64, pointer, view
-from opkit.ops.pass_messages import tiling
+from opkit.kernels.messages import tiling
 
 PTX = "pass_messages"
 FORWARD = "pass_messages_forward"

@@ -3,8 +3,9 @@ from torch import Tensor
 
 import opkit
 from opkit.core import Custom, indices, integers, reals, shaped
-from opkit.ops.pass_messages.tiling import MOST_ATOMS
-from opkit.ops.pass_messages.workloads import WORKLOADS
+from opkit.kernels.messages.tiling import MOST_ATOMS
+
+from .workloads import WORKLOADS
 
 _VALUES = reals(-1e3, 1e3)  # whether a sum of huge values overflows depends on its order
 
@@ -29,6 +30,7 @@ _op = Custom(
     passes_gradient={"states": "out"},
     drawn={"P": (11, 0, 1, 300), "A": (3, 0, 1, 40), "F": (4, 0, 1, 6)},
     autocast="float32",
+    replay=True,
     workloads=WORKLOADS,
 )
 

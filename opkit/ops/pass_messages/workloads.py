@@ -7,17 +7,11 @@ import torch
 from torch import Tensor
 
 from opkit.core import Sample, Workload
-
-PAIRS, ATOMS = 1_600_000, 50_000
+from opkit.kernels.messages.samples import ATOMS, PAIRS, random_pairs
 
 
 def baseline(neighbors: Tensor, messages: Tensor, states: Tensor) -> Tensor:
     return states.index_add(0, neighbors[0], messages).index_add(0, neighbors[1], messages)
-
-
-def random_pairs(device: torch.device, shuffled: bool = False, pairs: int = PAIRS, atoms: int = ATOMS) -> Tensor:
-    first, second = torch.randint(atoms, (2, pairs), dtype=torch.int32, device=device)
-    return torch.stack([first if shuffled else first.sort().values, second])
 
 
 def workload(width: int, shuffled: bool = False, **fields: Any) -> Workload:

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core.reference.arithmetic import fits, is_narrow, scaled_product
+from opkit.kernels.native import fits, is_narrow, scaled_product
 
 _SYMBOLS = (torch.SymFloat, torch.SymInt)  # torch's pow would fix these to their first values
 

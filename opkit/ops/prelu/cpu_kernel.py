@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core.reference.arithmetic import all_finite
+from opkit.kernels.native import all_finite
 
 
 def forward(x: Tensor, weight: Tensor) -> Tensor:

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core.reference.arithmetic import scaled_product
+from opkit.kernels.native import scaled_product
 
 
 def forward(x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.backends.torch_private import softmax_backward
+from opkit.kernels.native import softmax_backward
 
 
 def row_max(x: Tensor) -> Tensor:

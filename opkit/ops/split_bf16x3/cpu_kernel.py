@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from opkit.core.rounding import may_round
+from opkit.core import may_round
 from opkit.ops.gelu import cpu_kernel as gelu
 
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from opkit.core.axes import ceil_div
+from opkit.core import ceil_div
 from opkit.core.custom import Call, Gpu, int64, view
 
 PTX = "split_bf16x3"

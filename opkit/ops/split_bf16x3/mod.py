@@ -26,6 +26,7 @@ _op = Custom(
     dtypes=[torch.float32],
     drawn={"D": [16, 0, 1, 12, 264, 833]},
     baseline=_in_torch,
+    replay=True,
     workloads=[_workload(3072, "gelu_tanh"), _workload(768, "none")],
 )
 

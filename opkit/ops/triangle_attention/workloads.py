@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from opkit.core.workload import Sample, Workload
+from opkit.core import Sample, Workload
 
 HEADS, WIDTH = 4, 32
 KEPT_KEYS = 0.9

@@ -6,7 +6,8 @@ from torch.nn.functional import pad
 
 from opkit.core import may_round
 from opkit.ops.layer_norm.cpu_kernel import normalized
-from opkit.ops.triangle_multiplicative_update.precision import operand_format, padded, plane_format
+
+from .precision import operand_format, padded, plane_format
 
 
 class _Norm:

@@ -1,8 +1,9 @@
 import torch
 
 from opkit.core.custom import Call, Gpu, Variant
-from opkit.ops.triangle_multiplicative_update import fused, problem, staged
-from opkit.ops.triangle_multiplicative_update.precision import is_narrow
+
+from . import fused, problem, staged
+from .precision import is_narrow
 
 PTX = "triangle_multiplicative_update"
 FORWARD = "triangle_project_in"  # each the first large kernel of several

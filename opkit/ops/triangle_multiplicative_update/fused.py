@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.backends.device import Limits
-from opkit.core.axes import ceil_div
-from opkit.core.custom import Call, Gpu, Variant, any_view, float32, int32, pointer, pointers, view
-from opkit.core.products import unrounded_mm
-from opkit.ops.triangle_multiplicative_update.problem import PARAMETERS, TILE_TOKENS, Problem
+from opkit.core import ceil_div
+from opkit.core.custom import Call, Gpu, Limits, Variant, any_view, float32, int32, pointer, pointers, view
+from opkit.kernels.products import unrounded_mm
+
+from .problem import PARAMETERS, TILE_TOKENS, Problem
 
 WIDTHS = {"forward": (64, 128, 256), "backward": (64, 128)}
 MOST_WEIGHTS = 65536  # that a forward block holds. Of more, each block takes a slice of the outputs.

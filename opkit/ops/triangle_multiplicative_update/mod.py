@@ -3,11 +3,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from opkit.core import Custom, integers, reals, shaped
-from opkit.core.custom.spec import Shaped
+from opkit.core import Custom, TensorSpec, integers, reals, shaped
 from opkit.errors import InputError
-from opkit.ops.triangle_multiplicative_update.precision import PRECISIONS, padded, plane_dtype
-from opkit.ops.triangle_multiplicative_update.workloads import WORKLOADS
+
+from .precision import PRECISIONS, padded, plane_dtype
+from .workloads import WORKLOADS
 
 _NAME = "triangle_multiplicative_update"
 _DIRECTIONS = ("outgoing", "incoming")
@@ -15,7 +15,7 @@ _MASK_DTYPES = (torch.float32, torch.bool, torch.bfloat16, torch.float16, torch.
 _MOST_TOKENS = 46_336  # cuBLAS counts a plane's values in an int32
 
 
-def _parameter(layout: str) -> Shaped:
+def _parameter(layout: str) -> TensorSpec:
     return shaped(layout, dtype="any", optional=len(layout.split()) == 1, values=reals(-2.0, 2.0, finite=True))
 
 
@@ -59,6 +59,7 @@ _op = Custom(
     drawn={"N": (3, 0, 1, 8), "C": (8, 1, 37), "D": (6, 1, 19)},
     flops=_flops,
     autocast="lower",
+    replay=True,
     workloads=WORKLOADS,
 )
 

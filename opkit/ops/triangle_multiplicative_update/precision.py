@@ -2,7 +2,7 @@
 
 import torch
 
-from opkit.core.rounding import Format
+from opkit.core import Format
 
 PRECISIONS = (None, "ieee", "tf32", "bfloat16")  # the op's scalar is an index into these
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from opkit.core.axes import ceil_div
+from opkit.core import ceil_div
 from opkit.core.custom import Call, Gpu, any_view, int32, view
-from opkit.core.products import product, with_tf32
-from opkit.ops.triangle_multiplicative_update.precision import PRECISIONS, is_narrow, operand_dtype
+from opkit.kernels.products import product, with_tf32
+
+from .precision import PRECISIONS, is_narrow, operand_dtype
 
 TILE_TOKENS = 64
 THREADS, WARPS = 256, 8

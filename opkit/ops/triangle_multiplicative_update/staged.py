@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from opkit.core.custom import Call, Gpu, Variant, any_view, int32, pointer, real, view
-from opkit.core.products import product, unrounded_mm
-from opkit.ops.triangle_multiplicative_update.precision import padded
-from opkit.ops.triangle_multiplicative_update.problem import PARAMETERS, TILE_TOKENS, WARPS, Problem
+from opkit.kernels.products import product, unrounded_mm
+
+from .precision import padded
+from .problem import PARAMETERS, TILE_TOKENS, WARPS, Problem
 
 _ROWS = dict.fromkeys(("tokens", "side", "width"), int32)
 _COLUMNS = dict.fromkeys(("tokens", "side", "hidden"), int32)

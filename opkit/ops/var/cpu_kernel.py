@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opkit.core.reference.arithmetic import is_narrow
+from opkit.kernels.native import is_narrow
 
 
 def forward(x: Tensor, correction: float) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,1 @@
+"""How an op appears to torch: operators, autograd, Inductor and DTensor."""

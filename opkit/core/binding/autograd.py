@@ -1,0 +1,101 @@
+"""The autograd node of a call. Its backward is the fused kernel, unless a transform must see inside that."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from opkit.backends.debugging import debugging
+from opkit.backends.selection import Backend
+from opkit.backends.torch_private import call_key, is_transformed, nobody_watches
+from opkit.core.declare.declaration import Gradients, Scalars, Tensors, Wanted
+from opkit.core.declare.gradients import Routing, Saving
+from opkit.core.recent import Recent
+from opkit.core.runner import Run, Runner
+
+
+class Passes(Protocol):
+    """An op's passes through the dispatcher, where a mode or a tracer can see them."""
+
+    runner: Runner
+    returned: Sequence[str]
+    record: Callable[..., Any]  # `apply` of a Node that has the op's name
+
+    def forward(self, backend: Backend, tensors: Tensors, scalars: Scalars) -> list[Tensor]: ...
+
+    def backward(self, backend: Backend, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Gradients: ...
+
+
+class Call:
+    """All that a node knows of its call, but for the tensors."""
+
+    def __init__(self, passes: Passes, backend: Backend, tensors: Tensors, wanted: Wanted, scalars: Scalars) -> None:
+        self.passes, self.backend, self.wanted, self.scalars = passes, backend, wanted, scalars
+        self.declaration = declaration = passes.runner.declaration
+        self.outputs, self.returned = len(declaration.outputs), len(passes.returned)
+        self.saving = Saving(declaration, tensors, wanted)
+        self.forward: Run = lambda tensors: passes.forward(backend, tensors, scalars)
+
+    def apply(self, tensors: Tensors) -> Any:
+        return self.passes.record(self, *tensors)
+
+    def backward(self, reads: Tensors) -> Gradients:
+        grads, runner = reads[: self.outputs], self.passes.runner
+        if all(grad is None for grad in grads):
+            return [None] * len(self.wanted)
+        routing = Routing(self.declaration, grads, self.wanted, self.scalars)
+        compute: Callable[..., Gradients] = self.passes.backward
+        if torch.is_grad_enabled() or (not is_dynamo_compiling() and is_transformed(reads)):
+            compute = runner.formula.differentiable_gradients
+        elif not is_dynamo_compiling() and nobody_watches(reads):
+            compute = runner.backward
+        wanted = routing.computed
+        return routing.completed(compute(self.backend, reads, wanted, self.scalars) if any(wanted) else wanted, grads)
+
+
+class PlainCall(Call):
+    """A call that nobody watches. It serves all later ones of its layout, and so remembers its backwards too."""
+
+    def __init__(self, passes: Passes, backend: Backend, tensors: Tensors, wanted: Wanted, scalars: Scalars) -> None:
+        super().__init__(passes, backend, tensors, wanted, scalars)
+        self.forward = passes.runner.prepare(backend, tensors, None, scalars)
+        self._with_values = len(self.declaration.backward_reads)
+        self._backwards: Recent[Run] = Recent(most=16)
+
+    def backward(self, reads: Tensors) -> Gradients:
+        # The saved tensors are in the key, because a hook may hand them back in any layout.
+        if is_dynamo_compiling() or debugging.on or (key := call_key(reads[: self._with_values], None, False)) is None:
+            return super().backward(reads)
+        if (known := self._backwards.get(key)) is None:
+            grads = reads[: self.outputs]
+            if torch.is_grad_enabled() or not nobody_watches(reads) or all(grad is None for grad in grads):
+                return super().backward(reads)
+            known = self._backwards.keep(key, self._prepared(reads))
+        return known(reads)
+
+    def _prepared(self, reads: Tensors) -> Run:
+        routing = Routing(self.declaration, reads, self.wanted, self.scalars)
+        if not any(routing.computed):
+            return lambda reads: routing.completed(routing.computed, reads)
+        run = self.passes.runner.prepare(self.backend, reads, routing.computed, self.scalars)
+        return (lambda reads: routing.completed(run(reads), reads)) if routing.routes else run
+
+
+class Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Any) -> Any:
+        ctx.call = call
+        results = call.forward(tensors)
+        ctx.save_for_backward(*call.saving.pick(tensors, results))
+        if call.returned == 1:
+            return results[0]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*results[call.outputs : call.returned])
+        return tuple(results[: call.returned])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        call = ctx.call
+        return None, *call.backward((*grads[: call.outputs], *ctx.saved_tensors))

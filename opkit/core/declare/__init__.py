@@ -1,0 +1,1 @@
+"""What an op declares, as frozen data, and what follows from that for one call."""

@@ -1,0 +1,80 @@
+"""The first half of a family: the shapes of an op's results, and how its tensors look to cpu_kernel.py."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkit.core.declare.declaration import Declaration, Scalars, Spec, Tensors, Wanted
+from opkit.core.declare.dtypes import compute_dtype
+from opkit.core.declare.layout import Layout, Shape, dense_strides
+from opkit.core.declare.sharding import Labels
+
+
+class Frame(ABC):
+    """What follows from the arguments of one pass, forward or backward. Plans keep it, so it holds no tensor."""
+
+    dtype: torch.dtype  # the op's own
+    device: torch.device
+    results: Mapping[str, Spec | None]  # by name, with None for a gradient that is not wanted
+    sizes: Any  # of the axes, by name
+
+    def layouts(self, reads: Tensors) -> list[Layout | None]:
+        return [
+            spec and Layout(tuple(spec[0]), tuple(self.strides(name, spec[0], reads)), spec[1], self.device)
+            for name, spec in self.results.items()
+        ]
+
+    def strides(self, name: str, shape: Shape, reads: Tensors) -> Shape:
+        return dense_strides(shape)
+
+    def stored(self, name: str, tensor: Tensor | None) -> Tensor | None:
+        """The tensor, or what stands for it if it is absent."""
+        return tensor
+
+    def argument(self, name: str, tensor: Tensor | None) -> Tensor | None:
+        """A tensor as the formula gets it: in the compute dtype, unless it holds integers."""
+        tensor = self.stored(name, tensor)
+        return tensor.to(compute_dtype(self.dtype)) if tensor is not None and tensor.is_floating_point() else tensor
+
+    @abstractmethod
+    def result(self, name: str, value: Any, shape: Shape, reads: Tensors) -> Tensor:
+        """What the formula returned for `name`, in its shape."""
+
+
+class ShapeRule(ABC):
+    """`forward_takes` and `backward_takes` name the arguments of cpu_kernel.py's two functions."""
+
+    declaration: Declaration
+    forward_takes: Sequence[str]
+    backward_takes: Sequence[str]
+    backward_name = "backward"
+    reads_real_scalars = False  # a result's shape or dtype, or a check, may depend on one
+
+    @abstractmethod
+    def forward(self, tensors: Tensors, scalars: Scalars, *, any_floats: bool = False) -> Frame:
+        """Check the arguments. The formula takes `any_floats`, because tests run it in other precisions."""
+
+    @abstractmethod
+    def backward(self, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Frame: ...
+
+    @abstractmethod
+    def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
+        """For sharding: labels for each of `tensors`, which are the inputs and then all of forward's results."""
+
+    @abstractmethod
+    def batched(
+        self, returned: Sequence[str], size: int, tensors: Tensors, dims: Sequence[int | None], scalars: Scalars
+    ) -> Sequence[Any] | None:
+        """For vmap: the arguments of one call whose `returned` have the batch axis first, if there is such a call."""
+
+
+def empties(frame: Frame, reads: Tensors) -> list[Any]:
+    """What a pass would make, without values."""
+    return [layout and layout.empty() for layout in frame.layouts(reads)]
+
+
+def gradient_specs(declaration: Declaration, wanted: Wanted) -> dict[str, Spec | None]:
+    return {f"grad_{name}": spec for name, spec in zip(declaration.tensors, wanted, strict=True)}

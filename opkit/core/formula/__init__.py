@@ -1,0 +1,1 @@
+"""Evaluating cpu_kernel.py."""

@@ -1,0 +1,73 @@
+"""The plans of the reference backend: on the CPU they try an op's native functions, and then run its formula."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from opkit.backends.selection import Backend
+from opkit.core.declare.declaration import Plan, Scalars, Tensors, Wanted
+from opkit.core.declare.dtypes import compute_dtype
+from opkit.core.declare.layout import Layout
+from opkit.core.declare.rule import Frame, ShapeRule
+from opkit.core.formula import native, slices
+from opkit.core.formula.formula import Formula
+
+Layouts = Sequence[Layout | None]
+
+
+def forward_plan(rule: ShapeRule, formula: Formula, frame: Frame, tensors: Tensors, scalars: Scalars) -> Plan:
+    declaration, layouts = rule.declaration, frame.layouts(tensors)
+    ways: list[Plan] = [partial(formula.results, function=getattr(declaration.source.cpu, "fast_forward", None))]
+    if _has_work_on_the_cpu(tensors, layouts):
+        last = slices.forward(rule, ways[0], tensors, scalars, layouts) if declaration.family == "custom" else ways[0]
+        ways = [*native.forward(declaration, tensors, layouts), last]
+    plan, real = _first_to_accept(ways, layouts), compute_dtype(frame.dtype)
+
+    def run(tensors: Tensors, scalars: Scalars) -> list[Any]:
+        declaration.runtime_scalars(scalars, real)  # it refuses what a kernel would
+        return plan(tensors, scalars)
+
+    return run if declaration.scalars else plan
+
+
+def backward_plan(
+    rule: ShapeRule, formula: Formula, frame: Frame, reads: Tensors, wanted: Wanted, scalars: Scalars
+) -> Plan:
+    declaration, layouts = rule.declaration, frame.layouts(reads)
+    last: Plan = lambda reads, scalars: formula.gradients(reads, wanted, scalars)  # noqa: E731
+    if not _has_work_on_the_cpu(with_values := reads[: len(declaration.backward_reads)], layouts):
+        return _first_to_accept([last], layouts)
+    if declaration.family == "custom":
+        last = slices.backward(rule, formula.gradients, reads, scalars, layouts)
+    return _first_to_accept([*native.backward(declaration, with_values, layouts), last], layouts)
+
+
+def delegated_plan(formula: Formula, backend: Backend, layouts: Layouts, wanted: Wanted) -> Plan:
+    """Backward by the ops that mod.py names, on any backend."""
+    return _first_to_accept(
+        [lambda *call: formula.differentiable_gradients(backend, call[0], wanted, call[1])], layouts
+    )
+
+
+def _has_work_on_the_cpu(tensors: Tensors, layouts: Layouts) -> bool:
+    return all(each.device.type == "cpu" and 0 not in each.shape for each in (*tensors, *layouts) if each is not None)
+
+
+def _first_to_accept(ways: Sequence[Plan], layouts: Layouts) -> Plan:
+    """The last of `ways` never declines. Each result gets its layout, and memory of its own."""
+
+    def run(reads: Tensors, scalars: Scalars) -> list[Any]:
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return run(reads, scalars)
+        for way in ways:
+            if (values := way(reads, scalars)) is not NotImplemented:
+                break
+        results: list[Any] = []
+        for value, layout in zip(values, layouts, strict=True):
+            results.append(layout and layout.adopt(value, (*reads, *results)))
+        return results
+
+    return run

@@ -1,0 +1,1 @@
+"""What the launch planners share: the ABI, geometry, and recorded launches."""

@@ -1,0 +1,43 @@
+"""The second half of a family: its compilations, and its launches for one layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from opkit.backends.device import Device
+from opkit.build.unit import Unit
+from opkit.core.declare.declaration import Declaration, Plan, Scalars, Tensors
+from opkit.core.declare.layout import Layout
+
+
+class Planner(ABC):
+    def __init__(self, declaration: Declaration) -> None:
+        self.declaration = declaration
+        self.used: dict[tuple[object, ...], Unit] = {}
+
+    def unit(self, *variant: Any) -> Unit:
+        """The compilation for one variant. It stays the same object, so that backends can keep it loaded."""
+        if variant not in self.used:
+            self.declaration.source.warn_if_kernel_edited()
+            self.used[variant] = self.make_unit(*variant)
+        return self.used[variant]
+
+    def settings(self) -> tuple[Any, ...]:
+        """Those of torch that the launches depend on."""
+        return ()
+
+    @abstractmethod
+    def make_unit(self, *variant: Any) -> Unit: ...
+
+    @abstractmethod
+    def units(self) -> list[Unit]:
+        """Every variant."""
+
+    @abstractmethod
+    def plan(self, direction: str, device: Device, frame: Any, reads: Tensors, scalars: Scalars) -> Plan:
+        """The launches of "FORWARD" or "BACKWARD" for every call laid out as this one. `frame` is the family's."""
+
+
+def zeros_plan(layouts: Sequence[Layout | None]) -> Plan:
+    """For a pass with nothing to launch."""
+    return lambda reads, scalars: [layout and layout.empty().zero_() for layout in layouts]

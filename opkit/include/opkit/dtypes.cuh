@@ -1,0 +1,11 @@
+// Written by `python -m scripts.write_dtypes` from opkit/core/declare/dtypes.py.
+#pragma once
+
+namespace opkit {
+
+enum class DType : long long { f16 = 0, bf16 = 1, f32 = 2, f64 = 3, i32 = 4, i64 = 5, boolean = 6 };
+
+// What a slot of a family's kernel holds: a tensor of some dtype, a number, or nothing.
+enum class Kind : int { f16 = 0, bf16 = 1, f32 = 2, f64 = 3, i32 = 4, i64 = 5, boolean = 6, immediate = 7, absent = 8 };
+
+}  // namespace opkit

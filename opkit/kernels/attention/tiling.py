@@ -1,0 +1,220 @@
+"""The launches behind <opkit/attention.cuh>, for every op that is built on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkit.core import ceil_div
+from opkit.core.custom import Call, Gpu, any_view, int32, int64, pointer, real, view
+from opkit.errors import InputError
+from opkit.kernels.attention.operands import Operands
+from opkit.kernels.attention.shapes import PADDING, PASSES, TOKEN_VALUES, WIDTHS, Hopper, Kernel, Portable
+from opkit.kernels.products import tf32_allowed
+
+NONE, PER_KEY, TILES = range(3)  # `Bias` in problem.cuh
+
+# The order is that of `Arguments` in problem.cuh.
+PARAMETERS = (
+    dict.fromkeys(("q", "k", "v", "out", "grad_out"), view(5))
+    | dict.fromkeys(("top", "log_total", "delta", "streamed_values", "bias_1", "bias_2"), view(4, "real"))
+    | {"mask": view(4, torch.bool), "result": view(5), "result_2": view(5), "sums": view(5, "real")}
+    | dict.fromkeys(("kind_1", "kind_2", "rows", "heads", "queries", "keys", "width", "v_width", "splits"), int32)
+    | {"scale": real}
+)
+_PACKING = {"bias": any_view(5), "packed": pointer} | dict.fromkeys(("rows", "heads", "held", "streamed"), int32)
+
+_PACKING_THREADS = 256
+_BIAS_WAVES = 4  # of blocks over the GPU: more even out the last one, and each costs a partial sum
+
+
+def kernels(op: str) -> dict[str, Any]:
+    return {f"{op}_pack_bias": _PACKING | {"count": int64}} | {f"{op}_{name}": PARAMETERS for name in PASSES}
+
+
+@dataclass(frozen=True)
+class _Bias:
+    name: str
+    values: Tensor  # unexpanded
+    kind: int
+
+
+class Attention:
+    """One call. `leading` is the shape before the tokens, and `biases` names the optional [*leading, Q, K] inputs.
+
+    A bias that is the same for every query is read per key, unless `in_tiles` names it. With `in_rows`, even a single
+    row runs the kernels for rows that share a bias, so that its bits do not depend on how rows are chunked.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        gpu: Gpu,
+        t: Call,
+        leading: Sequence[int],
+        biases: Sequence[str],
+        in_tiles: Sequence[str] = (),
+        mask: Tensor | None = None,
+        *,
+        in_rows: bool = False,
+    ) -> None:
+        self._op, self._gpu, self._t = op, gpu, t
+        self._queries, self._keys = t.sizes.Q, t.sizes.K
+        width = next((width for width in WIDTHS if width >= max(t.sizes.D, t.sizes.E)), 0)
+        if not width:
+            raise InputError(
+                f"{op}: the head widths are {t.sizes.D} for q and k and {t.sizes.E} for v, but the kernels take at "
+                f'most {WIDTHS[-1]}; `with opkit.backend("reference"):` runs the formula, which takes any'
+            )
+        self._operands = operands = Operands(gpu, t, leading)
+        self._mask = None if mask is None else operands.per_key(operands.unexpanded(mask), torch.bool)
+        given = {name: operands.unexpanded(getattr(t, name)) for name in biases if getattr(t, name) is not None}
+        self._biases = [
+            _Bias(name, values, TILES if name in in_tiles or values.shape[3] > 1 else PER_KEY)
+            for name, values in given.items()
+        ]
+        self._kinds = [bias.kind for bias in self._biases]
+
+        tiled = [bias.values.shape for bias in self._biases if bias.kind == TILES]
+        self._order = operands.order_for(tiled[0]) if tiled else (0, 1, 2)
+        rows = self._order[1]
+        shared = len(tiled) == 1 and (in_rows or tiled[0][rows] < operands.slices[rows])
+        shared = shared and Portable.can_share(gpu.dtype, width)
+        tf32 = gpu.dtype == torch.float32 and tf32_allowed()
+        self._portable = Portable(gpu.dtype, width, shared, tf32)
+        self._hopper = None
+        if shared and width == 32 and gpu.dtype.itemsize == 2 and gpu.limits.arch == 90:
+            hopper = Hopper(self._kinds.index(PER_KEY) + 1 if PER_KEY in self._kinds else 0)
+            if all(hopper.kernel(name, self._keys).shared_bytes <= gpu.limits.shared_bytes for name in PASSES[:2]):
+                self._hopper = hopper
+
+    def _kernel(self, name: str) -> Kernel:
+        if self._hopper and name != "bias_gradient":
+            return self._hopper.kernel(name, self._keys)
+        return self._portable.kernel(name, self._kinds.count(TILES))
+
+    def _prepared_biases(self, kernel: Kernel) -> dict[str, Tensor]:
+        return {
+            f"bias_{slot}": self._packed(bias.values, kernel).expand(*self._operands.slices, -1)
+            if bias.kind == TILES
+            else self._operands.per_key(bias.values, self._gpu.real)
+            for slot, bias in enumerate(self._biases, 1)
+        }
+
+    def _packed_length(self, held: int, streamed: int) -> int:
+        return ceil_div(held, 16) * 16 * ceil_div(streamed, PADDING) * PADDING
+
+    def _packed(self, bias: Tensor, kernel: Kernel) -> Tensor:
+        bias = bias.expand(-1, -1, -1, self._queries, self._keys)
+        bias = bias.transpose(3, 4) if kernel.name == "key_gradients" else bias
+        packed = self._gpu.scratch((*bias.shape[:3], self._packed_length(*bias.shape[3:])), self._gpu.real)
+        count = packed.numel() // 4
+        geometry = ceil_div(count, _PACKING_THREADS), _PACKING_THREADS
+        self._gpu.launch(
+            f"{self._op}_pack_bias", *geometry, bias, packed, *bias.shape[1:], count, variant=kernel.variant
+        )
+        return packed
+
+    def _launch(self, kernel: Kernel, tensors: dict[str, Any], order: Sequence[int] = (), splits: int = 0) -> None:
+        order, block = order or self._order, kernel.block
+        batches, rows, heads = (self._operands.slices[axis] for axis in order)
+        held = self._keys if kernel.name == "key_gradients" else self._queries
+        row_blocks = splits * ceil_div(self._keys, kernel.step * block.rows) if splits else ceil_div(rows, block.rows)
+        arguments: dict[str, Any] = {
+            key: tensor if tensor is None or order == (0, 1, 2) else tensor.permute(*order, *range(3, tensor.dim()))
+            for key, tensor in (tensors | {"mask": self._mask}).items()
+        }
+        arguments |= dict(zip(("kind_1", "kind_2"), (*self._kinds, NONE, NONE), strict=False))
+        arguments |= {"rows": rows, "heads": heads, "queries": self._queries, "keys": self._keys, "splits": splits}
+        arguments |= {"width": tensors["q"].shape[-1], "v_width": tensors["v"].shape[-1], "scale": self._t.scale}
+        self._gpu.launch(
+            f"{self._op}_{kernel.name}",
+            batches * heads * row_blocks * ceil_div(held, block.held),
+            kernel.threads,
+            *map(arguments.get, PARAMETERS),
+            shared=kernel.shared_bytes,
+            variant=kernel.variant,
+        )
+
+    def _common(self) -> dict[str, Any]:
+        statistics = {name: self._operands.viewed(name) for name in ("top", "log_total")}
+        return {name: self._operands.input(name) for name in "qkv"} | statistics
+
+    def forward(self) -> None:
+        kernel, out = self._kernel("forward"), self._operands.output("out")
+        self._launch(kernel, self._common() | self._prepared_biases(kernel) | {"result": out})
+        self._operands.finish("out", out)
+
+    def backward(self, deterministic: bool = False) -> None:
+        t, gpu, operands = self._t, self._gpu, self._operands
+        gradients = [(bias, grad) for bias in self._biases if (grad := getattr(t, f"grad_{bias.name}")) is not None]
+        if self._keys == 0:
+            for gradient in filter(torch.is_tensor, (t.grad_q, *(grad for _, grad in gradients))):
+                gradient.zero_()
+            return
+        of_tiles = [(bias, grad) for bias, grad in gradients if bias.kind == TILES]
+        per_key = [grad for bias, grad in gradients if bias.kind == PER_KEY]
+        if per_key:  # only the portable kernels sum these
+            self._hopper = None
+
+        tensors = self._common() | {name: operands.input(name) for name in ("out", "grad_out")}
+        # Queries first: the partial sums of a bias's gradient are gone before those of k and v are allocated.
+        tensors |= self._query_side(tensors, of_tiles, deterministic or torch.are_deterministic_algorithms_enabled())
+        results = {"result": operands.output("grad_k"), "result_2": operands.output("grad_v")}
+        sums = gpu.scratch((*operands.slices, 1, self._keys), gpu.real) if per_key else None
+        if per_key or any(result is not None for result in results.values()):
+            kernel = self._kernel("key_gradients")
+            self._launch(kernel, tensors | self._prepared_biases(kernel) | results | {"sums": sums})
+        operands.finish("grad_k", results["result"])
+        operands.finish("grad_v", results["result_2"])
+        for gradient in per_key:
+            operands.sum_into(gradient, sums)
+
+    def _query_side(
+        self, tensors: dict[str, Any], of_tiles: list[tuple[_Bias, Tensor]], deterministic: bool
+    ) -> dict[str, Tensor]:
+        """Makes the gradients of q and of the biases of tiles, and returns what `key_gradients` needs of them."""
+        gpu, operands, kernel = self._gpu, self._operands, self._kernel("query_gradient")
+        # Hopper's kernel can add a bias's gradient as it goes, with atomics, if that has the packed bias's slices.
+        atomic = bool(self._hopper and of_tiles) and not deterministic
+        atomic = atomic and operands.slices_of(of_tiles[0][1]) == of_tiles[0][0].values.shape[:3]
+        kept = {}
+        if self._hopper:
+            length = ceil_div(self._queries, PADDING) * PADDING * TOKEN_VALUES
+            kept["streamed_values"] = gpu.scratch((*operands.slices, length), gpu.real)
+        if not self._hopper or (of_tiles and not atomic):
+            kept["delta"] = gpu.scratch(tensors["top"].shape, gpu.real)
+        tensors = tensors | kept | self._prepared_biases(kernel)
+
+        results = {"result": operands.output("grad_q")}
+        if atomic:
+            shape = (*operands.slices_of(of_tiles[0][1]), 1, self._packed_length(self._queries, self._keys))
+            packed_sums = gpu.scratch(shape, gpu.real, zero=True)
+            results["sums"] = packed_sums.expand(*operands.slices, -1, -1)
+        self._launch(kernel, tensors | results)
+        operands.finish("grad_q", results["result"])
+        for _, gradient in of_tiles:
+            operands.sum_into(gradient, self._unpacked(packed_sums) if atomic else self._tile_sums(tensors, gradient))
+        return kept
+
+    def _unpacked(self, packed: Tensor) -> Tensor:
+        """[..., Q, K] from the order of `pack_bias` in problem.cuh."""
+        slices, groups = packed.shape[:3], ceil_div(self._queries, 16)
+        tiles = packed.view(*slices, groups, -1, 8, 4, 2, 2).permute(0, 1, 2, 3, 7, 5, 4, 6, 8)
+        return tiles.reshape(*slices, 16 * groups, -1)[..., : self._queries, : self._keys]
+
+    def _tile_sums(self, tensors: dict[str, Any], gradient: Tensor) -> Tensor:
+        """The logits' gradients, partly summed along an axis where `gradient` has the size 1, if it has one."""
+        kept, kernel = self._operands.slices_of(gradient), self._kernel("bias_gradient")
+        order, sizes, block = self._operands.order_for(kept), list(self._operands.slices), kernel.block
+        rows = order[1]
+        if kept[rows] == 1:
+            tiles = ceil_div(self._queries, block.held) * ceil_div(self._keys, kernel.step * block.rows)
+            room = _BIAS_WAVES * self._gpu.limits.multiprocessors * block.blocks
+            sizes[rows] = min(max(room // (tiles * prod(sizes) // sizes[rows]), 1), sizes[rows])
+        sums = self._gpu.scratch((*sizes, self._queries, self._keys), self._gpu.real)
+        self._launch(kernel, tensors | {"sums": sums}, order, splits=sizes[rows])
+        return sums
