@@ -71,11 +71,13 @@ class Recorder(EagerMode):
                 return inlined[func](*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         results = result if isinstance(result, tuple | list) else [result]
-        if _READS_VALUES & set(func.tags) or not all(isinstance(each, Tensor) for each in results):
+        if _READS_VALUES & set(func.tags):
             self.complete = False
+        elif not all(isinstance(each, Tensor) for each in results):  # such as `equal`, or the harmless `promote_types`
+            self.complete &= not any(isinstance(arg, Tensor | list) for arg in args)
         elif func.overloadpacket.__name__ in _ALLOCATORS:
             self.add(result, to_allocate=True)
-        elif not func.is_view:
+        else:  # the storages tell a view, since `reshape` may be either
             known = [self._buffers.get(each.untyped_storage()) for each in results]
             self.complete &= all(
                 b is None or b.nbytes == t.untyped_storage().nbytes() for b, t in zip(known, results, strict=True)

@@ -75,8 +75,13 @@ def abandon() -> None:
         _now.recorder.complete = False
 
 
-def replaying(plan: Plan, scalars: Sequence[Any], settings: Callable[[], object], kept: int | None) -> Run:
-    """`plan` for reads of one layout, recorded once for each value of `settings()`. It may return only `kept`."""
+def replaying(
+    plan: Plan, scalars: Sequence[Any], settings: Callable[[], object], kept: int | None, *, frees_reads: bool = False
+) -> Run:
+    """`plan` for reads of one layout, recorded once for each value of `settings()`.
+
+    It may return only the first `kept` results. With `frees_reads` it empties their list, to free each when it can.
+    """
     replays: dict[object, Run] = {}
     runs: Counter[object] = Counter()
     modes = torch_private.dispatch_mode_count
@@ -92,27 +97,30 @@ def replaying(plan: Plan, scalars: Sequence[Any], settings: Callable[[], object]
         runs[state] += 1
         if runs[state] <= _policy.after:
             return plan(reads, scalars)
-        results, replay = _record(fresh, reads, kept)
+        results, replay = record(fresh, reads, kept, frees_reads)
         replays[state] = replay or fresh
         return results
 
     return run
 
 
-def _record(fresh: Run, reads: Sequence[Any], kept: int | None) -> tuple[list[Any], Run | None]:
+def record(fresh: Run, reads: Any, kept: int | None = None, frees_reads: bool = False) -> tuple[list[Any], Run | None]:
+    """The results of one run, and its replay if there can be one."""
     devices = [t.device for t in reads if t is not None]
     recorder = Recorder(next((device for device in devices if device.type != "cpu"), devices[0]))
-    reads = [t if t is None else _apart(t) for t in reads]
-    inputs = [t if t is None else recorder.add(t) for t in reads]
+    apart = [t if t is None else _apart(t) for t in reads]
+    inputs = [t if t is None else recorder.add(t) for t in apart]
+    if frees_reads:
+        reads.clear()
     previous, _now.recorder = _now.recorder, recorder
     try:
         with torch_private.pushed(recorder):
-            results = fresh(reads)
+            results = fresh(apart)
     finally:
         _now.recorder = previous
     uses: list[Buffer] = []
     returning = Step(f"return {recorder.written(results[:kept], uses)}", uses, [])
-    return results, _compiled(recorder, inputs, returning) if recorder.complete else None
+    return results, _compiled(recorder, inputs, returning, frees_reads) if recorder.complete else None
 
 
 def _apart(tensor: Tensor) -> Tensor:
@@ -121,8 +129,9 @@ def _apart(tensor: Tensor) -> Tensor:
     return empty.set_(tensor.untyped_storage()[:], tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _compiled(recorder: Recorder, inputs: Sequence[Buffer | None], returning: Step) -> Run:
+def _compiled(recorder: Recorder, inputs: Sequence[Buffer | None], returning: Step, frees_reads: bool) -> Run:
     lines = ["".join(f"t{buffer.number}, " if buffer else "_, " for buffer in inputs) + "= reads"]
+    lines += ["reads.clear()"] * frees_reads
     lines += _body(recorder, [buffer for buffer in inputs if buffer], [*recorder.steps, returning])
     if recorder.calls_torch:  # what was recorded is what autocast had left
         lines = ["with without_autocast():", *_indented(lines)]
@@ -156,7 +165,7 @@ def _body(recorder: Recorder, inputs: list[Buffer], steps: list[Step]) -> list[s
             lines.append(f"t{buffer.number} = empty({shape}, {strides}, {recorder.constant(dtype)})")
         lines += [*_addresses(new), step.line, *_addresses(step.makes)]
         there.update(new, step.makes)
-        lines += [f"del t{b.number}" for b, last in last_use.items() if last == index and b not in (*inputs, *small)]
+        lines += [f"del t{b.number}" for b, last in last_use.items() if last == index and b not in small]
     return lines[: lines.index(steps[-1].line) + 1]
 
 

@@ -78,6 +78,7 @@ _unpack_dual = private("_unpack_dual")
 private("autograd.forward_ad._current_level")
 private("autograd.profiler._is_profiler_enabled")
 private("Tensor._base")
+private("_C._FunctionBase.maybe_clear_saved_tensors")
 private("Tensor._version")
 private("nn.Module._load_from_state_dict")  # opkit.nn overrides it
 # If this were renamed, clearing it would do nothing, and a copy of a module would run the original.
@@ -223,12 +224,14 @@ def nobody_watches(tensors: Iterable[Tensor | None], *, profiler_counts: bool = 
     )
 
 
-def call_key(args: Iterable[Any], backend: object, autocast: bool) -> tuple[Any, ...] | None:
+def call_key(
+    args: Iterable[Any], backend: object, autocast: bool, profiler_counts: bool = True
+) -> tuple[Any, ...] | None:
     """All that tells one call from another. Where nobody watched a call, nobody watches another of its key.
 
     Reading dispatch keys is slow, so this goes by their signs: an unusual tensor is negated or has no memory.
     """
-    if _mode_is_on():
+    if _mode_is_on(profiler_counts):
         return None
     key = [backend, is_grad_enabled(), autocast and _autocast_state()]
     try:

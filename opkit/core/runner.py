@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from opkit.backends import replay
 from opkit.backends.debugging import debugging, leaving_alone
 from opkit.backends.selection import Backend
+from opkit.backends.torch_private import without_dispatch_modes
 from opkit.core.declare.declaration import Plan, Scalars, Tensors, Wanted
 from opkit.core.declare.domains import Reals
 from opkit.core.declare.layout import layout_key
@@ -44,7 +45,10 @@ class Runner:
     ) -> Run:
         """Forward, or with `wanted` backward, for all reads of this layout. It may return only `kept` results."""
         key = backend, layout_key(reads), tuple([scalars[i] for i in self._deciding]), wanted and tuple(wanted)
-        plan, replays = self.plans.get(key) or self.plans.keep(key, self._plan(backend, reads, wanted, scalars))
+        if (known := self.plans.get(key)) is None:
+            with without_dispatch_modes():  # planning is no part of what a recording should repeat
+                known = self.plans.keep(key, self._plan(backend, reads, wanted, scalars))
+        plan, replays = known
         if debugging.on:
             return partial(self._debugged, plan, wanted is None, scalars)
         if replays is None:

@@ -116,3 +116,4 @@ KERNELS: dict[str, Attend] = {
     "deepspeed": _deepspeed,
     "torch": _torch,
 }
+OWN_KERNELS = tuple(name for name, attend in KERNELS.items() if attend is _opkit)

@@ -5,9 +5,10 @@ from torch import Tensor, nn
 
 from opkit import swiglu
 from opkit.nn.norms import LayerNorm
+from opkit.nn.one_node import as_one_node
 from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes, torch_linear
 from opkit.nn.precision import autocasted
-from opkit.nn.projections import project, side_by_side
+from opkit.nn.projections import in_pairs, project, side_by_side, weights_of
 from opkit.nn.triangle_attention import TriangleAttentionEndingNode, TriangleAttentionStartingNode
 from opkit.nn.triangle_multiplication import TriangleMultiplicationIncoming, TriangleMultiplicationOutgoing
 
@@ -21,9 +22,13 @@ class _Transition(nn.Module):
         self.linear_out = ZeroLinear(hidden, width, bias=False)
 
     def forward(self, z: Tensor) -> Tensor:
-        y = autocasted(self.layer_norm(z))
-        hidden = swiglu(*project(y, *side_by_side(y.dtype, self.linear_gate, self.linear_up)))
-        return torch_linear(hidden, self.linear_out)
+        linears = weights_of(self.linear_gate, self.linear_up, self.linear_out)
+        return as_one_node(_feed_forward, [self.layer_norm(z), *linears])
+
+
+def _feed_forward(y: Tensor, *parameters: Tensor | None) -> Tensor:
+    y, (gate, up, out) = autocasted(y), in_pairs(parameters)
+    return torch_linear(swiglu(*project(y, *side_by_side(y.dtype, gate, up))), out)
 
 
 class PairBlock(nn.Module):

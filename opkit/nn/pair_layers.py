@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from opkit.errors import InputError, InputTypeError
 from opkit.nn.plain_numbers import plain
 from opkit.nn.precision import cast, product_dtype
+from opkit.nn.projections import Weights
 
 _TRUNCATED_STD = 0.87962566103423978  # of a standard normal cut at -2 and 2
 
@@ -70,13 +71,13 @@ def one_batch_axis(tensor: Tensor, leading: torch.Size, kept: int) -> Tensor:
     return tensor.expand(*leading, *last).reshape(leading.numel(), *last)
 
 
-def torch_linear(x: Tensor, linear: nn.Linear) -> Tensor:
+def torch_linear(x: Tensor, linear: nn.Linear | Weights) -> Tensor:
     """In x's dtype, whatever the parameters' is."""
     return F.linear(x, linear.weight.to(x.dtype), cast(linear.bias, x.dtype))
 
 
-def torch_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
+def torch_norm(x: Tensor, norm: nn.LayerNorm | Weights, eps: float) -> Tensor:
     """Computed in at least fp32, and rounded to the dtype of the products that follow."""
     wide = torch.promote_types(x.dtype, torch.float32)
-    y = F.layer_norm(x.to(wide), x.shape[-1:], cast(norm.weight, wide), cast(norm.bias, wide), norm.eps)
+    y = F.layer_norm(x.to(wide), x.shape[-1:], cast(norm.weight, wide), cast(norm.bias, wide), eps)
     return y.to(product_dtype(x))

@@ -1,5 +1,6 @@
 """Several Linears of one input: few, wide products, and a backward that neither joins nor adds whole gradients."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -7,9 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from opkit.backends.replay import is_recording
 from opkit.backends.torch_private import any_autocast, in_forward_mode, nobody_watches, transforms_active
 from opkit.backends.torch_versions import is_exporting
 from opkit.nn.precision import cast
+
+
+class Weights(NamedTuple):
+    """Those of a Linear or a norm."""
+
+    weight: Any
+    bias: Tensor | None
+
+
+def weights_of(*layers: nn.Module) -> list[Any]:
+    """Each layer's weight and bias, in one list. `in_pairs` takes it apart again."""
+    return [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
+
+
+def in_pairs(tensors: Sequence[Any]) -> list[Weights]:
+    return [Weights(tensors[index], tensors[index + 1]) for index in range(0, len(tensors), 2)]
 
 
 class Projection(NamedTuple):
@@ -20,7 +38,7 @@ class Projection(NamedTuple):
     parts: int = 1
 
 
-def side_by_side(dtype: torch.dtype, *linears: nn.Linear) -> list[Projection]:
+def side_by_side(dtype: torch.dtype, *linears: Weights) -> list[Projection]:
     """Linears of one width as one product, or as one each if only some have a bias."""
     biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
     if 0 < len(biases) < len(linears):
@@ -38,7 +56,7 @@ def project(x: Tensor, *projections: Projection) -> tuple[Tensor, ...]:
     if torch.compiler.is_dynamo_compiling():
         plain = _compiles_plainly((x, *parameters))
     else:
-        plain = nobody_watches((x, *parameters), profiler_counts=False)
+        plain = is_recording() or nobody_watches((x, *parameters), profiler_counts=False)
     if not plain or not torch.is_grad_enabled():
         return _products(x, counts, *parameters)
     parts: tuple[Tensor, ...] = _Project.apply(x, counts, *parameters)  # type: ignore[no-untyped-call]

@@ -1,17 +1,20 @@
 """Triangle attention, with the constructors and state-dict keys of Protenix, RNAPro and OpenFold."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opkit import layer_norm, sigmoid_gate
 from opkit.errors import InputError
-from opkit.nn.attention_kernels import KERNELS
+from opkit.nn.attention_kernels import KERNELS, OWN_KERNELS
 from opkit.nn.norms import LayerNorm
+from opkit.nn.one_node import as_one_node
 from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_pair, check_sizes, torch_linear, torch_norm
 from opkit.nn.plain_numbers import PlainNumbers
 from opkit.nn.precision import autocasted
-from opkit.nn.projections import Projection, project, side_by_side
+from opkit.nn.projections import Projection, in_pairs, project, side_by_side, weights_of
 from opkit.nn.switches import ATTENTION
 
 _ALIGNED_WIDTH = 8  # cuBLAS's fast kernels need rows of whole 16-byte packs
@@ -68,50 +71,69 @@ class TriangleAttention(PlainNumbers):
         check_pair(self, "x", x, mask, self.linear.weight)
         if chunk_size is not None:
             (chunk_size,) = check_sizes(self, chunk_size=chunk_size)
-        norm = self.layer_norm
-        if kernel == "torch":
-            y = torch_norm(x, norm)
-        else:
-            y = autocasted(layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps))
-        mask = None if mask is None else self._by_row(mask[..., None]).transpose(-1, -2).unsqueeze(-2)
-        mha = self.mha
-        to_qkvg = side_by_side(y.dtype, mha.linear_q, mha.linear_k, mha.linear_v, mha.linear_g)
-        if chunk_size is None or chunk_size >= x.shape[-2]:
-            *qkvg, pair_bias = project(y, *to_qkvg, self._to_pair_bias(y.dtype))
-            return self._attend(kernel, qkvg, pair_bias, mask)
-        return self._in_chunks(kernel, y, to_qkvg, mask, chunk_size)
+        norm, mha = self.layer_norm, self.mha
+        weights = weights_of(norm, self.linear, mha.linear_q, mha.linear_k, mha.linear_v, mha.linear_g, mha.linear_o)
+        settings = kernel, self.no_heads, self.starting, self.inf, norm.eps
+        if chunk_size is not None and chunk_size < x.shape[-2]:
+            return _Attending(x, mask, *weights, *settings).in_chunks(chunk_size)
+        if kernel in OWN_KERNELS:
+            return as_one_node(_attend_at_once, [x, mask, *weights], *settings)
+        return _attend_at_once(x, mask, *weights, *settings)
 
-    def _in_chunks(self, kernel: str, y: Tensor, to_qkvg: list[Projection], mask: Tensor | None, size: int) -> Tensor:
-        (pair_bias,) = project(y, self._to_pair_bias(y.dtype))
-        axis, updates = -3 if self.starting else -2, []
+
+def _attend_at_once(*arguments: Any) -> Tensor:
+    return _Attending(*arguments).at_once()
+
+
+class _Attending:
+    """One call. It takes x, the mask, the parameters, and then the settings."""
+
+    def __init__(self, x: Tensor, mask: Tensor | None, *others: Any) -> None:
+        self._kernel, self._heads, self._starting, self._inf, eps = others[-5:]
+        norm, self._to_bias, q, k, v, gate, self._to_out = in_pairs(others[:-5])
+        if self._kernel == "torch":
+            self._y = torch_norm(x, norm, eps)
+        else:
+            self._y = autocasted(layer_norm(x, x.shape[-1:], norm.weight, norm.bias, eps))
+        self._mask = None if mask is None else self._by_row(mask[..., None]).transpose(-1, -2).unsqueeze(-2)
+        self._to_qkvg = side_by_side(self._y.dtype, q, k, v, gate)
+
+    def at_once(self) -> Tensor:
+        *qkvg, pair_bias = project(self._y, *self._to_qkvg, self._to_pair_bias())
+        return self._attend(qkvg, pair_bias, self._mask)
+
+    def in_chunks(self, size: int) -> Tensor:
+        y, mask = self._y, self._mask
+        (pair_bias,) = project(y, self._to_pair_bias())
+        axis, updates = -3 if self._starting else -2, []
         for index, rows in enumerate(y.split(size, axis)):
             rows_mask = None if mask is None else mask[..., index * size : (index + 1) * size, :, :, :]
-            update = self._attend(kernel, list(project(rows.contiguous(), *to_qkvg)), pair_bias, rows_mask)
+            update = self._attend(list(project(rows.contiguous(), *self._to_qkvg)), pair_bias, rows_mask)
             if torch.is_grad_enabled():
                 updates.append(update)
             else:  # nothing reads these rows of y again, so the result needs no memory of its own
                 rows.copy_(update)
         return torch.cat(updates, axis) if updates else y
 
-    def _to_pair_bias(self, dtype: torch.dtype) -> Projection:
-        weight, bias, spare = self.linear.weight, self.linear.bias, -self.no_heads % _ALIGNED_WIDTH
+    def _to_pair_bias(self) -> Projection:
+        (weight, bias), spare, dtype = self._to_bias, -self._heads % _ALIGNED_WIDTH, self._y.dtype
         return Projection(
             F.pad(weight, (0, 0, 0, spare)).to(dtype), None if bias is None else F.pad(bias, (0, spare)).to(dtype)
         )
 
     def _by_row(self, pairs: Tensor) -> Tensor:
         """`[*, I, J, C]` as `[*, row, token, C]`, and back."""
-        return pairs if self.starting else pairs.transpose(-2, -3)
+        return pairs if self._starting else pairs.transpose(-2, -3)
 
-    def _attend(self, kernel: str, qkvg: list[Tensor], pair_bias: Tensor, mask: Tensor | None) -> Tensor:
+    def _attend(self, qkvg: list[Tensor], pair_bias: Tensor, mask: Tensor | None) -> Tensor:
         # Only views swap the axes. opkit's kernel reads them in place and writes in q's order, so every tensor and
         # gradient of either node lies in memory as y does.
         *qkv, gate = qkvg
-        q, k, v = (self._by_row(part).unflatten(-1, (self.no_heads, -1)).transpose(-2, -3) for part in qkv)
-        bias = self._by_row(pair_bias[..., : self.no_heads]).movedim(-1, -3).unsqueeze(-4)
-        heads = self._by_row(KERNELS[kernel](q, k, v, bias, mask, self.inf).transpose(-2, -3).flatten(-2))
-        gated = gate.sigmoid() * heads if kernel == "torch" else sigmoid_gate(gate, heads)
-        return torch_linear(gated, self.mha.linear_o)
+        q, k, v = (self._by_row(part).unflatten(-1, (self._heads, -1)).transpose(-2, -3) for part in qkv)
+        bias = self._by_row(pair_bias[..., : self._heads]).movedim(-1, -3).unsqueeze(-4)
+        heads = self._by_row(KERNELS[self._kernel](q, k, v, bias, mask, self._inf).transpose(-2, -3).flatten(-2))
+        gated = gate.sigmoid() * heads if self._kernel == "torch" else sigmoid_gate(gate, heads)
+        return torch_linear(gated, self._to_out)
 
 
 class TriangleAttentionStartingNode(TriangleAttention):

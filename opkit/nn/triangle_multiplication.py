@@ -4,12 +4,13 @@ from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opkit import triangle_multiplicative_update
 from opkit.errors import InputError
 from opkit.nn.libraries import call_cuequivariance
 from opkit.nn.norms import LayerNorm
+from opkit.nn.one_node import as_one_node
 from opkit.nn.pair_layers import (
     LecunLinear,
     ZeroLinear,
@@ -21,6 +22,7 @@ from opkit.nn.pair_layers import (
 )
 from opkit.nn.plain_numbers import PlainNumbers
 from opkit.nn.precision import cast, product_dtype, under_autocast
+from opkit.nn.projections import Weights, in_pairs, weights_of
 from opkit.nn.switches import MULTIPLICATION
 
 _CUEQUIVARIANCE_WIDTH_STEP = 32
@@ -72,9 +74,7 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
         kernel = MULTIPLICATION.choose(triangle_multiplicative)
         check_pair(self, "z", z, mask, self.linear_g.weight)
         if kernel == "opkit":
-            update = triangle_multiplicative_update(
-                z, self.direction, mask, **self._parameters_by_role(), eps=self._eps()
-            )
+            update = as_one_node(_update, [z, mask, *self._weights()], self.direction, self._eps())
         else:
             update = self._in_torch(z, mask) if kernel == "torch" else self._in_cuequivariance(z, mask)
         return z + update if inplace_safe and _add_with_inplace else update
@@ -88,21 +88,9 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
             )
         return first
 
-    def _parameters_by_role(self) -> dict[str, Any]:
-        """Under the names that both fused functions give them."""
-        pairs = {
-            "norm_in": (self.layer_norm_in.weight, self.layer_norm_in.bias),
-            "p_in": _stacked(self.linear_a_p, self.linear_b_p),
-            "g_in": _stacked(self.linear_a_g, self.linear_b_g),
-            "norm_out": (self.layer_norm_out.weight, self.layer_norm_out.bias),
-            "p_out": (self.linear_z.weight, self.linear_z.bias),
-            "g_out": (self.linear_g.weight, self.linear_g.bias),
-        }
-        return {
-            f"{role}_{kind}": tensor
-            for role, pair in pairs.items()
-            for kind, tensor in zip(("weight", "bias"), pair, strict=True)
-        }
+    def _weights(self) -> list[Any]:
+        inner = self.linear_a_p, self.linear_b_p, self.linear_a_g, self.linear_b_g
+        return weights_of(self.layer_norm_in, *inner, self.layer_norm_out, self.linear_z, self.linear_g)
 
     def _in_cuequivariance(self, z: Tensor, mask: Tensor | None) -> Tensor:
         c_z, c_hidden = self.linear_z.weight.shape
@@ -111,7 +99,7 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
                 f'the kernel "cuequivariance" takes widths that are multiples of {_CUEQUIVARIANCE_WIDTH_STEP}, '
                 f'not c_z={c_z} and c_hidden={c_hidden}; "opkit" takes any'
             )
-        parameters = self._parameters_by_role()
+        parameters = _by_role(self._weights())
         # What it puts in place of an omitted one is not documented.
         for norm, width in (("norm_in", c_z), ("norm_out", c_hidden)):
             for name, value in ((f"{norm}_weight", 1.0), (f"{norm}_bias", 0.0)):
@@ -131,7 +119,7 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
         return update.reshape(z.shape).to(product_dtype(z))
 
     def _in_torch(self, z: Tensor, mask: Tensor | None) -> Tensor:
-        y = torch_norm(z, self.layer_norm_in)
+        y = torch_norm(z, self.layer_norm_in, self.layer_norm_in.eps)
         a = torch_linear(y, self.linear_a_g).sigmoid() * torch_linear(y, self.linear_a_p)
         b = torch_linear(y, self.linear_b_g).sigmoid() * torch_linear(y, self.linear_b_p)
         if mask is not None:
@@ -141,11 +129,26 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
         with torch.autocast(y.device.type, enabled=False) if under_autocast(y) else nullcontext():
             equation = "...ikc,...jkc->...ijc" if self._outgoing else "...kic,...kjc->...ijc"
             sums = torch.einsum(equation, a.to(dtype), b.to(dtype))
-        normed = torch_norm(sums, self.layer_norm_out).to(y.dtype)
+        normed = torch_norm(sums, self.layer_norm_out, self.layer_norm_out.eps).to(y.dtype)
         return torch_linear(normed, self.linear_z) * torch_linear(y, self.linear_g).sigmoid()
 
 
-def _stacked(a: nn.Linear, b: nn.Linear) -> tuple[Tensor, Tensor | None]:
+def _update(z: Tensor, mask: Tensor | None, *others: Any) -> Tensor:
+    *weights, direction, eps = others
+    return triangle_multiplicative_update(z, direction, mask, **_by_role(weights), eps=eps)
+
+
+def _by_role(weights: list[Any]) -> dict[str, Any]:
+    """Under the names that both fused functions give them."""
+    norm_in, a_p, b_p, a_g, b_g, norm_out, p_out, g_out = in_pairs(weights)
+    p_in, g_in = _stacked(a_p, b_p), _stacked(a_g, b_g)
+    pairs = {"norm_in": norm_in, "p_in": p_in, "g_in": g_in, "norm_out": norm_out, "p_out": p_out, "g_out": g_out}
+    return {
+        f"{role}_{kind}": pair[index] for role, pair in pairs.items() for index, kind in enumerate(("weight", "bias"))
+    }
+
+
+def _stacked(a: Weights, b: Weights) -> tuple[Tensor, Tensor | None]:
     weight = torch.cat([a.weight, b.weight])
     if a.bias is None and b.bias is None:
         return weight, None

@@ -8,8 +8,11 @@ import torch
 import opkit
 from opkit.backends import replay
 from opkit.backends.device import launch_counts
-from opkit.core.discovery import open_folder
+from opkit.core.discovery import builtin_names, open_folder
 from opkit.core.folder.scaffold import new_op
+from opkit.testing.checks import inputs_for
+from opkit.testing.draw import Wish
+from opkit.testing.trial import Trial
 
 RUNS = 6  # enough to record, and then to replay
 
@@ -33,6 +36,18 @@ def test_views_offsets_and_torch_operations_follow_the_new_tensors():
     first, second = torch.randn(2, 4, 3), torch.randn(3, 4, 3)[1:]
     found, runs = replayed(plan, tuple(first), tuple(second))
     torch.testing.assert_close(found, plan(*second))
+    assert runs == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_reshape_that_copies_and_a_question_about_dtypes_are_replayed(mode):
+    def plan(x):
+        return [x.mT.reshape(-1).to(torch.promote_types(x.dtype, torch.float64))]
+
+    with mode():
+        first, second = torch.randn(2, 3, 4)
+        found, runs = replayed(plan, [first], [second])
+    torch.testing.assert_close(found, plan(second))
     assert runs == 1
 
 
@@ -118,3 +133,14 @@ def test_a_custom_op_is_replayed_only_if_it_asks(asks, fresh_runs, tmp_path, edi
         x = torch.randn(3, 5, device=kernel_device)
         torch.testing.assert_close(unit.function(x), unit.op.formula(x, 1e-6))
     assert len(unit.op.source.cuda.runs) == fresh_runs
+
+
+@pytest.mark.parametrize("name", [name for name in builtin_names() if open_folder(name).op.family != "elementwise"])
+def test_a_built_in_can_be_recorded(name, kernel_device, monkeypatch):
+    op, replays, record = open_folder(name).op, [], replay.record
+    monkeypatch.setattr(replay, "record", lambda *args: (found := record(*args), replays.append(found[1]))[0])
+    op.calls.clear(), op.runner.plans.clear()
+    trial = Trial(op, inputs_for(op).usual(Wish()), "cuda" if kernel_device == "cuda" else "emulator")
+    with replay.recording_after(0):
+        trial.everything()
+    assert replays and all(replays)

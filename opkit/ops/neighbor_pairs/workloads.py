@@ -18,7 +18,8 @@ def in_order(neighbors: Tensor, deltas: Tensor, distances: Tensor, count: Tensor
 
 
 def baseline(positions: Tensor, cutoff: float, room: int, box: Tensor) -> tuple[Tensor, ...]:
-    return forward(positions, box, None, cutoff, room, 0, 0)
+    *pairs, count = forward(positions, box, None, cutoff, room, 0, 0)
+    return *pairs, count.int()
 
 
 def workload(atoms: int, speed_up: float) -> Workload:
