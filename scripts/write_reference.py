@@ -1,4 +1,4 @@
-"""Write docs/ops.md from the signatures and docstrings of the built-in ops and of opkit.nn."""
+"""Write the end of docs/ops.md from the signatures and docstrings of the built-in ops and of opkit.nn."""
 
 import inspect
 import re
@@ -13,17 +13,14 @@ from opkit.core.discovery import builtin_names, open_folder
 REFERENCE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"
 FAMILIES = {"elementwise": "Element-wise", "rowwise": "Row-wise", "custom": "Custom"}
 WIDTH = 100
-INTRODUCTION = """\
-<!-- Written by `python -m scripts.write_reference`. Edit the docstrings, not this page. -->
-
-# Op reference
-
-Each op is a function of `opkit`, such as `opkit.gelu`. `help(opkit.gelu)` adds its types and an example."""
+MARKER = "<!-- `python -m scripts.write_reference` writes the rest of this page. Edit the docstrings instead. -->"
+INTRODUCTION = "The lists below leave out types and examples, which `help(opkit.gelu)` shows."
 
 
 def reference() -> str:
     folders = [open_folder(name) for name in builtin_names()]
-    blocks = [INTRODUCTION]
+    page = REFERENCE.read_text()
+    blocks = [page[: page.index(MARKER)] + MARKER, INTRODUCTION]
     for family, title in FAMILIES.items():
         blocks += _section(title, {folder.name: folder.function for folder in folders if folder.op.family == family})
     blocks += _section("opkit.nn", {name: getattr(opkit.nn, name) for name in opkit.nn.__all__})

@@ -19,7 +19,7 @@ from scripts.write_stub import STUB, stub
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/*.md"))]
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.M | re.S)
-WALKS = dict(re.findall(r"^# (Adding [^\n]*)\n(.*?)(?=^# |\Z)", (ROOT / "CONTRIBUTING.md").read_text(), re.M | re.S))
+GUIDE = dict(re.findall(r"^## ([^\n]*)\n(.*?)(?=^## |\Z)", (ROOT / "docs/guide.md").read_text(), re.M | re.S))
 
 
 def code_blocks(text):
@@ -55,16 +55,14 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("title", WALKS)
-def test_contributing_steps(title, empty_folder):
-    assert follow(WALKS[title], "opkit ") == len(code_blocks(WALKS[title])) > 3
+@pytest.mark.parametrize("title", ["An element-wise op", "A row-wise op", "A custom op"])
+def test_the_guides_steps(title, empty_folder):
+    assert follow(GUIDE[title], "opkit ") == len(code_blocks(GUIDE[title])) > 3
 
 
-@pytest.mark.parametrize(
-    ("page", "name", "tensors"), [("README.md", "softclip", 1), ("docs/elementwise.md", "gated", 2)]
-)
+@pytest.mark.parametrize(("page", "name", "tensors"), [("README.md", "softclip", 1), ("docs/families.md", "gated", 2)])
 def test_a_whole_op(page, name, tensors, empty_folder):
-    """A whole `opkit check` would cost ten times as much, and the walks above run it."""
+    """A whole `opkit check` would cost ten times as much, and the guide's steps run it."""
     assert follow((ROOT / page).read_text(), "opkit new") > 3
     function = opkit.load(name)
     inputs = [torch.randn(5, dtype=torch.float64, requires_grad=True) for _ in range(tensors)]
@@ -79,13 +77,13 @@ def has_scripts(page):
     return any(is_script(*block) for block in code_blocks(page.read_text()))
 
 
-# Those of shipping.md need its package installed, which tests/shipping does.
-SCRIPTED = [page for page in PAGES if page.parent.name == "docs" and page.stem != "shipping" and has_scripts(page)]
+# The guide's scripts run above. Those of shipping.md need its package installed, which tests/shipping does.
+SCRIPTED = [page for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in ("guide", "shipping")]
 
 
-@pytest.mark.parametrize("page", SCRIPTED, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(has_scripts, SCRIPTED)), ids=lambda page: page.name)
 def test_a_pages_scripts_run(page, empty_folder):
-    Path("script.py").touch()  # emulator.md runs it
+    Path("script.py").touch()  # checking.md runs it
     assert follow(page.read_text()) > 0
 
 

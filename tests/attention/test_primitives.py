@@ -1,4 +1,4 @@
-"""The tensor-core and async-copy primitives, in bare kernels. The layouts here are those of docs/primitives.md."""
+"""The tensor-core and async-copy primitives, in bare kernels. The layouts here are those of docs/custom.md."""
 
 from struct import Struct
 

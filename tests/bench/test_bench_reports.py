@@ -121,10 +121,10 @@ def test_a_page_names_its_one_setting_once_and_its_worst_miss_first(tmp_path):
     assert len(tables.measured_on([*rows, row("newer", torch="2.13.0")])) == 2
 
 
-def test_the_pages_follow_the_stored_results():
+def test_the_page_follows_the_stored_results():
     results = store.read(DOCS / "benchmarks.json")
-    for page in DOCS.glob("benchmarks*.md"):
-        assert page.read_text() == docs.render(page, results), "run the second command of docs/benchmarks.md"
+    page = DOCS / "benchmarks.md"
+    assert page.read_text() == docs.render(page, results), "run the second command of docs/benchmarking.md"
 
 
 def test_targets_are_counted_in_groups():

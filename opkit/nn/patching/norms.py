@@ -12,7 +12,7 @@ from opkit.nn.plain_numbers import plain
 
 NAMES = ("LayerNorm", "OpenFoldLayerNorm", "FusedLayerNorm")
 _PARAMETERS = ("weight", "bias")
-_COMPAT_NORM = ("opkit.compat.protenix", "TorchLayerNorm")  # by name, as it lives on the floor above
+_COMPAT_NORM = ("opkit.compat.protenix", "TorchLayerNorm")  # by name, as it lives in the import layer above
 _CALLS = Call("inference"), Call("training", training=True)
 
 

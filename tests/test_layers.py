@@ -1,4 +1,4 @@
-"""Each floor imports only from those below it. The contracts are in pyproject.toml."""
+"""Each layer imports only from those below it. The contracts are in pyproject.toml."""
 
 import ast
 import os
@@ -48,7 +48,7 @@ def lint(place, planted):
     return done.returncode, done.stdout + done.stderr
 
 
-def test_the_floors_hold(tmp_path):
+def test_the_layers_hold(tmp_path):
     status, report = lint(tmp_path, {})
     assert status == 0 and " 0 broken" in report, report
 
