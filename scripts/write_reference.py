@@ -13,6 +13,19 @@ from opkit.core.discovery import builtin_names, open_folder
 REFERENCE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"
 FAMILIES = {"elementwise": "Element-wise", "rowwise": "Row-wise", "custom": "Custom"}
 WIDTH = 100
+# These are explained elsewhere in the manual, so the reference gives only their call and a link.
+EXPLAINED_AT = {
+    "attention_core": "triangle.md#attention",
+    "triangle_attention": "triangle.md#attention",
+    "triangle_multiplicative_update": "triangle.md#triangle-multiplication",
+    "neighbor_pairs": "neighbors.md#the-list",
+    "gather_messages": "neighbors.md#messages",
+    "pass_messages": "neighbors.md#messages",
+    "OpModule": "#any-op-as-a-module",
+    "patch": "moving.md#patching-a-model",
+    "TriangleAttention": "triangle.md#attention-modules",
+    "TriangleMultiplicativeUpdate": "triangle.md#multiplication-modules",
+}
 MARKER = "<!-- `python -m scripts.write_reference` writes the rest of this page. Edit the docstrings instead. -->"
 INTRODUCTION = "The lists below leave out types and examples, which `help(opkit.gelu)` shows."
 
@@ -33,6 +46,8 @@ def _section(title: str, members: dict[str, Callable[..., Any]]) -> list[str]:
     for name, member in members.items():
         call = _call(name, member)
         summary, _, details = (inspect.getdoc(member) or "").partition(">>>")[0].strip().partition("\n")
+        if name in EXPLAINED_AT:
+            summary, details = f"See [its section]({EXPLAINED_AT[name]}).", ""
         if details:
             wrapped = textwrap.fill(call, WIDTH, subsequent_indent="    ")
             entries += [f"### {name}", f"```text\n{wrapped}\n```", _markdown(f"{summary}\n{details}")]
