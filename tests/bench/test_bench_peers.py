@@ -40,7 +40,7 @@ def test_the_timing_code_names_no_op():
 def test_importing_an_op_imports_no_benchmark():
     code = "import opkit, sys; opkit.register_all(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "opkit.core.workload" in loaded and not {"opkit.bench", "opkit.suite"} & set(loaded)
+    assert "opkit.core.declare.workload" in loaded and not {"opkit.bench", "opkit.suite"} & set(loaded)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from opkit.backends.torch_private import EagerMode
 from opkit.core.declare.gradients import Saving, wanted_gradients
 from opkit.core.discovery import builtin_names, open_folder
 from opkit.core.formula import slices
+from opkit.core.rowwise.rule import shape_of
 from opkit.errors import FolderError
 from opkit.kernels.attention import flash
 from opkit.ops.layer_norm import cpu_kernel as layer_norm
@@ -55,7 +56,7 @@ def test_long_rows_and_many_rows_obey_the_rule(name, threads):
     op = OPS[name]
     for dtype in DTYPES[:2]:
         for shape, dim in (((500, 67), 1), ((500, 67), 0), ((1, 33_000), 1)):
-            case = reshaped(usual(op, dtype), [op.shape_of(role, shape, dim) for role in op.tensors.values()])
+            case = reshaped(usual(op, dtype), [shape_of(spec, shape, dim) for spec in op.tensors.values()])
             hold(op, replace(case, scalars=(*case.scalars[:-1], dim)))
 
 

@@ -97,7 +97,8 @@ def by_torch(case, options, tensors, upstream):
     if case.name == "nan_to_num":  # its defaults depend on the dtype
         return value_and_gradients(function, tensors, upstream)
     wide = [tensor.to(compute_dtype(dtype)) for tensor in tensors]
-    stored = open_folder(case.name).op.saves == "output"  # backward then sees the rounded output, in torch too
+    # Backward then sees the rounded output, in torch too.
+    stored = open_folder(case.name).op.declaration.saves == ("output",)
     rounded = torch.autograd.graph.saved_tensors_hooks(
         lambda saved: saved.detach().to(dtype).to(saved.dtype) if stored else saved.detach(), lambda saved: saved
     )

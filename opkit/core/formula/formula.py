@@ -18,14 +18,14 @@ from opkit.errors import FolderError
 class Formula:
     def __init__(self, rule: ShapeRule) -> None:
         self._rule, self._declaration, source = rule, rule.declaration, rule.declaration.source
-        self._forward = source.cpu_function("forward", rule.forward_takes)
+        source.cpu_function("forward", rule.forward_takes)
         self._backward = source.cpu_function(rule.backward_name, rule.backward_takes)
 
     def results(self, tensors: Tensors, scalars: Scalars, function: Callable[..., Any] | None = None) -> list[Tensor]:
         """The outputs and then the statistics, by `forward` or by another function that takes its arguments."""
         frame = self._rule.forward(tensors, scalars, any_floats=True)
         arguments = self._arguments(self._rule.forward_takes, list(self._declaration.tensors), frame, tensors, scalars)
-        return self._run("forward", function or self._forward, arguments, frame, tensors)
+        return self._run("forward", function or self._declaration.source.cpu.forward, arguments, frame, tensors)
 
     def gradients(self, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Gradients:
         frame = self._rule.backward(reads, wanted, scalars)

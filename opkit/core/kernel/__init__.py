@@ -1,1 +1,1 @@
-"""What the launch planners share: the ABI, geometry, and recorded launches."""
+"""What the launch planners share: the ABI, the geometry of launches, and their base class."""
