@@ -175,6 +175,21 @@ def test_an_attention_that_differs_in_one_way(change, difference, trial):
     assert difference in reason and reason.endswith(f"a trial of {trial}")
 
 
+def cannot_chunk(self, x, mask, out, chunk_size, inplace_safe):
+    if chunk_size:
+        raise ModuleNotFoundError("optree")
+
+
+def cannot_work_in_place(self, x, mask, out, chunk_size, inplace_safe):
+    if inplace_safe:
+        raise RuntimeError("this needs a GPU")
+
+
+def test_only_a_chunked_call_may_be_beyond_the_host():
+    assert not patch(nn.Sequential(attention(cannot_chunk))).left
+    assert "this needs a GPU" in reason_for_leaving(attention(cannot_work_in_place))
+
+
 def test_a_norm_that_differs_only_in_its_parameters_gradients(monkeypatch):
     def forward(self, x):
         return nn.functional.layer_norm(x, self.c_in, self.weight.detach(), self.bias, self.eps)

@@ -72,7 +72,13 @@ def _objection(
         swap.apply(new)
         for call in calls:
             x = make_input()
-            if difference := _difference(_run(old, x, call), _run(new, x, call)):
+            try:
+                expected = _run(old, x, call)
+            except Exception:
+                if call.options.get("chunk_size"):  # hosts chunk with helpers whose packages may be missing
+                    continue
+                raise
+            if difference := _difference(expected, _run(new, x, call)):
                 return f"{difference} in a trial of {call.name}"
             if _fingerprint(old) != before:
                 return f"has another effect: it changes its own attributes in a trial of {call.name}"

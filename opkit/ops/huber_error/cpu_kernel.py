@@ -20,7 +20,7 @@ def derivative(x: Tensor, y: Tensor, delta: float) -> tuple[Tensor, Tensor]:
 def native_forward(x: Tensor, y: Tensor, delta: float) -> Any:
     if is_narrow(x) or is_narrow(y) or not delta > 0:  # in 16 bits torch rounds each step
         return NotImplemented
-    return torch.ops.aten.huber_loss.default(x, y, 0, delta)
+    return torch.ops.aten.huber_loss.default(*torch.broadcast_tensors(x, y), 0, delta)
 
 
 def native_backward(grad: Tensor, x: Tensor, y: Tensor, delta: float, wanted: list[bool]) -> Any:
