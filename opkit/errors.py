@@ -22,7 +22,7 @@ class ToolchainError(BuildError):
 
 
 class NotEmulatedError(BuildError):
-    """A kernel uses something that the emulator lacks, such as inline PTX."""
+    """A kernel uses something that the emulator lacks, such as a texture."""
 
 
 class LaunchError(OpkitError):

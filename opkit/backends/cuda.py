@@ -4,7 +4,7 @@ import atexit
 import ctypes
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
@@ -24,6 +24,8 @@ from opkit.errors import LaunchError, ToolchainError
 _REFERENCE_HINT = '`with opkit.backend("reference"):` runs the formula on the GPU instead'
 _STATIC_SHARED_LIMIT = 48 * 1024
 _GRACE_S = 0.01
+# CUtensorMapDataType. Other types travel as unsigned integers.
+_MAP_TYPES = {torch.int32: 3, torch.int64: 5, torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
 
 
 def driver_version() -> tuple[int, int] | None:
@@ -172,6 +174,21 @@ class CudaDevice(Device):
             launch_counts[counted] += 1
 
         return launch
+
+    def _tensor_map(self, tensor: torch.Tensor, box: Sequence[int], swizzle: int) -> bytes:
+        buffer, rank = ctypes.create_string_buffer(128 + 64), tensor.dim()
+        start = -ctypes.addressof(buffer) % 64
+        wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+        strides = [stride * tensor.itemsize for stride in tensor.stride()[-2::-1]]
+        with self._current():
+            status = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
+                *(ctypes.byref(buffer, start), _MAP_TYPES.get(tensor.dtype, tensor.itemsize - 1), rank),
+                *(ctypes.c_void_p(tensor.data_ptr()), wide(*tensor.shape[::-1]), wide(*strides)),
+                *(narrow(*box[::-1]), narrow(*[1] * rank), 0, (0, 32, 64, 128).index(swizzle), 0, 0),
+            )
+        if status:
+            raise LaunchError(f"the driver gave the status {status} for a tensor map of {tuple(tensor.shape)}")
+        return buffer.raw[start : start + 128]
 
     def _make_room(self, where: str, kernel: Any, block: Dim3, shared: int) -> None:
         threads = block[0] * block[1] * block[2]

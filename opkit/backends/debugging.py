@@ -31,7 +31,7 @@ def debug() -> Iterator[None]:
 
 def leaving_alone(where: str, reads: Mapping[str, Tensor | None], run: Callable[[], T]) -> T:
     """`run()`. If it changes one of `reads`, that gets its values back, and the error names it."""
-    present = {name: _memory_of(tensor) for name, tensor in reads.items() if tensor is not None}
+    present = {name: memory_of(tensor) for name, tensor in reads.items() if tensor is not None}
     if any(memory.is_cuda for memory in present.values()) and torch.cuda.is_current_stream_capturing():
         return run()
     before = {name: memory.clone() for name, memory in present.items()}
@@ -43,9 +43,13 @@ def leaving_alone(where: str, reads: Mapping[str, Tensor | None], run: Callable[
     return result
 
 
-def _memory_of(tensor: Tensor) -> Tensor:
-    """The bytes from its first value to its last."""
+def byte_span(tensor: Tensor) -> tuple[int, int]:
+    """Where in its storage the bytes from its first value to its last start, and how many they are."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start, length = tensor.storage_offset() * tensor.itemsize, (last + 1) * tensor.itemsize if tensor.numel() else 0
+    return int(tensor.storage_offset()) * tensor.itemsize, (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    start, length = byte_span(tensor)
     memory = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return memory.set_(tensor.untyped_storage(), start, (length,), (1,))

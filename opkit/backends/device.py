@@ -2,10 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from struct import Struct
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from opkit.build.unit import Unit
 from opkit.errors import LaunchError
@@ -22,12 +25,24 @@ MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 
+# The compute capabilities that the emulator poses as, each with the shared memory that a block may have.
+POSED_SHARED_BYTES = {arch: kib * 1024 for arch, kib in {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()}
+
 
 @dataclass(frozen=True)
 class Limits:
     arch: int  # compute capability, such as 90
     multiprocessors: int
     shared_bytes: int  # the most that one block may opt in to
+
+
+class Pass(NamedTuple):
+    """The names in an op's forward or backward."""
+
+    op: str
+    reads: Sequence[str]
+    results: Sequence[str]
+    by_author: bool  # the folder's own Python makes the launches
 
 
 class Device(ABC):
@@ -56,6 +71,24 @@ class Device(ABC):
         if 0 in grid:  # CuPy would run one block, on null pointers
             return lambda *values: None
         return self._launcher(unit, symbol, packer, grid, block, shared)
+
+    def watched(self, described: Pass, plan: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        """`plan`, with whatever this device does around a pass."""
+        return plan
+
+    def tensor_map(self, tensor: Tensor, box: Sequence[int], swizzle: int = 0) -> bytes:
+        """The 128 bytes with which a kernel copies boxes of `tensor`, whose rows are swizzled over so many bytes."""
+        *outer, inner = (stride * tensor.itemsize for stride in tensor.stride() or (0,))
+        if not (1 <= tensor.dim() == len(box) <= 5 and all(1 <= size <= 256 for size in box) and tensor.numel()):
+            raise LaunchError(f"a tensor map needs 1 to 5 axes, each with a box of 1 to 256: {tensor.shape}, {box}")
+        if inner != tensor.itemsize or any(each % 16 for each in (tensor.data_ptr(), box[-1] * inner, *outer)):
+            raise LaunchError("a tensor map needs dense rows; they and the box's rows must be aligned to 16 bytes")
+        if swizzle and (swizzle not in (32, 64, 128) or box[-1] * inner != swizzle):
+            raise LaunchError(f"the swizzle must be the 32, 64 or 128 bytes of the box's rows, or 0, not {swizzle}")
+        return self._tensor_map(tensor, box, swizzle)
+
+    @abstractmethod
+    def _tensor_map(self, tensor: Tensor, box: Sequence[int], swizzle: int) -> bytes: ...
 
     @abstractmethod
     def _launcher(self, unit: Unit, symbol: str, packer: Struct, grid: Dim3, block: Dim3, shared: int) -> Launcher:

@@ -40,9 +40,18 @@ class Step(NamedTuple):
 
 
 class Address(int):
-    """The address of a tensor during a recording."""
+    """An address that knows its tensor, which a recording and the emulator need."""
 
     tensor: Tensor
+
+    @classmethod
+    def within(cls, tensor: Tensor, address: int) -> "Address":
+        marked = cls(address)
+        marked.tensor = tensor
+        return marked
+
+    def __add__(self, offset: int) -> "Address":
+        return self.within(self.tensor, int(self) + offset)
 
 
 class Recorder(EagerMode):

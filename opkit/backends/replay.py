@@ -45,14 +45,11 @@ def recording_after(runs: int | None) -> Iterator[None]:
 
 
 def address(tensor: Tensor | None) -> int:
-    """What a launch passes for a tensor. A recording must see where each address came from."""
+    """What a launch passes for a tensor. A recording and the emulator must see where each address came from."""
     if tensor is None:
         return 0
-    if _now.recorder is None or not tensor.data_ptr():
-        return tensor.data_ptr()
-    marked = Address(tensor.data_ptr())
-    marked.tensor = tensor
-    return marked
+    start = tensor.data_ptr()
+    return Address.within(tensor, start) if start and (_now.recorder is not None or tensor.is_cpu) else start
 
 
 def issue(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -140,6 +137,7 @@ def _compiled(recorder: Recorder, inputs: Sequence[Buffer | None], returning: St
         lines = [f"if current() != {index}:", f"    with device({index}):", "        return replay(reads)", *lines]
     names = recorder.constants | torch_private.fast_tensor_functions(recorder.place.type)
     names |= {"without_autocast": torch_private.without_autocast, "device": torch.cuda.device}
+    names["address"] = address if recorder.place.type == "cpu" else Tensor.data_ptr
     exec(compile("\n".join(["def replay(reads):", *_indented(lines)]), "<opkit replay>", "exec"), names)
     replay: Run = names["replay"]
     return replay
@@ -155,7 +153,7 @@ def _body(recorder: Recorder, inputs: list[Buffer], steps: list[Step]) -> list[s
         for buffer in small:
             offsets.append(f"p{buffer.number} = start + {size}")
             size += -(-buffer.nbytes // _GAP) * _GAP
-        lines += [f"shared = empty(({size},), (1,), {recorder.constant(torch.uint8)})", "start = shared.data_ptr()"]
+        lines += [f"shared = empty(({size},), (1,), {recorder.constant(torch.uint8)})", "start = address(shared)"]
         lines += offsets
     there = {*inputs, *small}
     for index, step in enumerate(steps):
@@ -170,7 +168,7 @@ def _body(recorder: Recorder, inputs: list[Buffer], steps: list[Step]) -> list[s
 
 
 def _addresses(buffers: Sequence[Buffer]) -> list[str]:
-    return [f"p{buffer.number} = t{buffer.number}.data_ptr()" for buffer in buffers if buffer.as_address]
+    return [f"p{buffer.number} = address(t{buffer.number})" for buffer in buffers if buffer.as_address]
 
 
 def _indented(lines: list[str]) -> list[str]:

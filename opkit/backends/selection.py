@@ -4,11 +4,11 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from opkit.backends.device import Device
+from opkit.backends.device import POSED_SHARED_BYTES, Device
 from opkit.errors import InputError, UsageError
 
 
@@ -19,6 +19,8 @@ class Backend:
     name: str
     runs_kernels: bool = True
     emulates: bool = False  # CPU tensors run op.cu too
+    checked: bool = False  # and the emulator looks for races and unwritten memory
+    arch: int | None = None  # that it poses as
 
     def kernel_device(self, op: str, place: torch.device) -> Device | None:
         """For tensors on `place`, or None if cpu_kernel.py runs."""
@@ -31,7 +33,7 @@ class Backend:
         if place.type == "cpu":
             from opkit.backends.emulator import emulator
 
-            return emulator()
+            return emulator(self.arch, self.checked)
         raise InputError(
             f"{op}: there is no kernel for {place.type} tensors; "
             '`with opkit.backend("reference"):` runs the formula there'
@@ -41,12 +43,16 @@ class Backend:
 AUTO = Backend("auto")
 REFERENCE = Backend("reference", runs_kernels=False)
 EMULATOR = Backend("emulator", emulates=True)
-BACKENDS = {each.name: each for each in (AUTO, REFERENCE, EMULATOR)}
+SANITIZED = Backend("sanitized", emulates=True, checked=True)
+_PLAIN = AUTO, REFERENCE, EMULATOR, SANITIZED
+_POSED = [replace(each, name=f"{each.name}:{arch}", arch=arch) for each in _PLAIN[2:] for arch in POSED_SHARED_BYTES]
+BACKENDS = {each.name: each for each in (*_PLAIN, *_POSED)}
 
 
 def _known(name: str, origin: str) -> Backend:
     if not isinstance(name, str) or name.strip().lower() not in BACKENDS:
-        raise UsageError(f"{origin} is {name!r}, which is none of {', '.join(map(repr, BACKENDS))}")
+        names, archs = ", ".join(repr(each.name) for each in _PLAIN), ", ".join(f":{arch}" for arch in POSED_SHARED_BYTES)
+        raise UsageError(f"{origin} is {name!r}, which is none of {names}. The last two may end in {archs}.")
     return BACKENDS[name.strip().lower()]
 
 
@@ -68,7 +74,8 @@ def backend(name: str) -> Iterator[None]:
     """Choose what the ops called by this thread run. Backward runs what its forward ran.
 
     "auto": CUDA tensors run op.cu, CPU tensors run cpu_kernel.py. "reference": cpu_kernel.py on any device.
-    "emulator": CPU tensors run op.cu, compiled for the host. The default is OPKIT_BACKEND, else "auto".
+    "emulator": CPU tensors run op.cu's PTX. "sanitized": the same with all checks on. Both can pose as a GPU, as in
+    "emulator:90". The default is OPKIT_BACKEND, else "auto".
     """
     previous, chosen.backend = chosen.backend, _known(name, "the backend")
     try:

@@ -58,6 +58,7 @@ any_autocast = private("_C._is_any_autocast_enabled")
 private("_C._FunctionBase.apply")
 bare_apply = private("_C._FunctionBase").__dict__["apply"]
 without_dispatch_modes = private("_C._DisableTorchDispatch")
+without_function_modes = private("_C.DisableTorchFunction")
 is_zero_tensor = private("Tensor._is_zerotensor")
 jit_tracing = private("_C._is_tracing")
 destroy_library = private("library.Library._destroy")

@@ -1,8 +1,9 @@
-"""Compile op.cu files to PTX, or for the emulator. Takes plain data, and needs neither torch nor a GPU."""
+"""Compile op.cu files to PTX, and build the emulator. Takes plain data, and needs neither torch nor a GPU."""
 
-from opkit.build.builder import build, build_host_runtime
+from opkit.build.builder import build
 from opkit.build.prebuilt import write_prebuilt
 from opkit.build.ptxas import assemble
+from opkit.build.runtime import build_host_runtime
 from opkit.build.target import Target, default_compiler
 from opkit.build.toolchain import Tool, describe_toolchain, find_ptxas
 from opkit.build.unit import INCLUDE_DIR, KERNEL_ABI, Artifact, Entry, Param, Unit

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 
-from opkit.build import host
 from opkit.build.cache import Cache, digest
 from opkit.build.diagnostics import combine, explain
 from opkit.build.graph import Outcome, run_graph, write_graph
@@ -40,12 +39,6 @@ def build(
     return [result for result in results if isinstance(result, Artifact)]
 
 
-def build_host_runtime(target: Target) -> Path:
-    """The emulator's scheduler, as a shared library."""
-    unit = Unit("the emulator", "emulator", "runtime", host.EMULATOR_DIR / "runtime.cpp", prelude="", entries=())
-    return build([unit], Target("host", checked=target.checked))[0].path
-
-
 class _Build:
     """The state of one call to `build`."""
 
@@ -58,11 +51,10 @@ class _Build:
         self.misfits: dict[Unit, Misfit] = {}
 
     def look_up(self, unit: Unit) -> None:
-        for_host = self.target.compiler == "host"
         try:
-            snapshot = self.reader.snapshot(unit, for_host)
+            snapshot = self.reader.snapshot(unit)
             source_hash = snapshot.content_hash()
-            if self.target.prebuilt and not for_host:
+            if self.target.prebuilt and self.target.compiler != "host":  # shipped PTX has no source lines
                 shipped = find_prebuilt(unit, source_hash, self.target)
                 if isinstance(shipped, Prebuilt):
                     path, kernels = self._adopt(unit, shipped)
@@ -101,7 +93,7 @@ class _Build:
         if not outcome.succeeded:
             self._fail(unit, explain(outcome))
             return
-        kernels = {} if job.arch == "host" else parse_kernels(outcome.read("out.ptx"))
+        kernels = parse_kernels(outcome.read("out.ptx"))
         code = (outcome.folder / f"out{job.suffix}").read_bytes()
         path = self.cache.store(unit.stem, job.key, job.suffix, code, kernels)
         self._accept(Artifact(unit, path, job.arch, True, job.snapshot.content_hash()), kernels)
@@ -116,8 +108,7 @@ class _Build:
 
     def _accept(self, artifact: Artifact, kernels: Kernels) -> None:
         try:
-            if artifact.arch != "host":  # there, compiling the exports has checked the symbols
-                check_entries(artifact.unit, kernels)
+            check_entries(artifact.unit, kernels)
             self.results[artifact.unit] = artifact
         except BuildError as error:
             self._fail(artifact.unit, error)

@@ -1,15 +1,17 @@
 """Turn a unit into a job: the commands that compile it, and the key that its result is stored under."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opkit.build import host
 from opkit.build.cache import digest
 from opkit.build.sources import Snapshot
-from opkit.build.target import Target, choose_code
+from opkit.build.target import Target, choose_code, default_compiler
 from opkit.build.toolchain import find_compiler
 from opkit.build.unit import Unit
 
 Command = tuple[str, ...]
+
+_USUAL_POSED_ARCH = 80
 
 
 @dataclass(frozen=True)
@@ -26,24 +28,26 @@ class Job:
 
 
 def plan(unit: Unit, snapshot: Snapshot, target: Target) -> Job:
-    compiler = find_compiler(target.compiler, target.driver)
+    flags: Command = ("-std=c++17",)
+    if target.compiler == "host":  # the PTX that a GPU would get, with the source lines that reports quote
+        target = Target(default_compiler(), target.arch or max(unit.min_arch, _USUAL_POSED_ARCH))
+        flags += ("-lineinfo",)
+    compiler, main = find_compiler(target.compiler, target.driver), "unit.cu"
+    arch, suffix = choose_code(unit, target, compiler.cuda, compiler.archs)
+    # A cubin comes with its PTX, from which the kernels' parameters are read.
+    outputs = ["out.ptx", "out.cubin"] if suffix == ".cubin" else ["out.ptx"]
+    flags += (f"-arch={'sm' if suffix == '.cubin' else 'compute'}_{arch}",)
     commands: list[Command]
-    if target.compiler == "host":
-        main, arch, suffix = "unit.cpp", "host", ".so"
-        commands = [(*compiler.command, main, *host.flags(unit, target.checked), "-o", "out.so")]
+    if target.compiler == "nvrtc":
+        includes = (f"-I{folder}" for folder in compiler.include_dirs)
+        # Without -default-device NVRTC takes a generic lambda in device code for a host function.
+        commands = [(*compiler.command, main, *outputs, "--", *flags, "-default-device", "-I.", *includes)]
     else:
-        main = "unit.cu"
-        arch, suffix = choose_code(unit, target, compiler.cuda, compiler.archs)
-        # A cubin comes with its PTX, from which the kernels' parameters are read.
-        outputs = ["out.ptx", "out.cubin"] if suffix == ".cubin" else ["out.ptx"]
-        flags = ("-std=c++17", f"-arch={'sm' if suffix == '.cubin' else 'compute'}_{arch}")
-        if target.compiler == "nvrtc":
-            includes = (f"-I{folder}" for folder in compiler.include_dirs)
-            # Without -default-device NVRTC takes a generic lambda in device code for a host function.
-            commands = [(*compiler.command, main, *outputs, "--", *flags, "-default-device", "-I.", *includes)]
-        else:
-            commands = [(*compiler.command, main, *flags, f"-{out.removeprefix('out.')}", "-o", out) for out in outputs]
-    # Paths count, because assertions and sanitizer reports quote them.
+        commands = [(*compiler.command, main, *flags, f"-{out.removeprefix('out.')}", "-o", out) for out in outputs]
+    # Paths count, because assertions and the emulator's reports quote them.
     texts = (part for file in snapshot.files for part in (file.path, file.text, repr(file.links)))
-    key = digest(compiler.identity, repr([command[1:] for command in commands]), *texts)
-    return Job(unit, snapshot, main, tuple(commands), arch, suffix, key)
+    return Job(unit, snapshot, main, tuple(commands), arch, suffix, job_key(compiler.identity, commands, *texts))
+
+
+def job_key(compiler: str, commands: Sequence[Command], *texts: str | bytes) -> str:
+    return digest(compiler, repr([command[1:] for command in commands]), *texts)

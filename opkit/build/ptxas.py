@@ -5,13 +5,11 @@ import tempfile
 
 from opkit.build.toolchain import require_ptxas, tool_environment
 from opkit.build.unit import Artifact
-from opkit.errors import BuildError, ToolchainError, UsageError
+from opkit.errors import BuildError, ToolchainError
 
 
 def assemble(artifact: Artifact) -> str:
     """Run ptxas on the artifact, and return its report of registers, spills and shared memory."""
-    if artifact.arch == "host":
-        raise UsageError(f"{artifact.unit.op} was built for the emulator, so there is no PTX to assemble")
     if artifact.path.suffix == ".cubin":
         return f"{artifact.unit.stem} is already machine code for sm_{artifact.arch}"
     ptxas = require_ptxas()

@@ -13,13 +13,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from opkit.build import host
 from opkit.build.cache import digest
 from opkit.build.unit import INCLUDE_DIR, Unit
 from opkit.errors import BuildError
 
 GENERATED = "opkit-generated"
-EXPORTS = "opkit-exports"
 
 # Conditions are not evaluated: a header that is named but unused costs at most a needless rebuild.
 _INCLUDE = re.compile(rb'(^[ \t]*#[ \t]*include[ \t]*|__has_include[ \t]*\([ \t]*)("[^"\n]+"|<[^>\n]+>)', re.MULTILINE)
@@ -59,19 +57,13 @@ class Reader:
     def __init__(self) -> None:
         self._texts: dict[str, bytes | None] = {}
 
-    def snapshot(self, unit: Unit, for_host: bool) -> Snapshot:
+    def snapshot(self, unit: Unit) -> Snapshot:
         source = os.path.abspath(unit.source)
         text = self._read(source)
         if text is None:
             raise BuildError(f"{unit.op}: {source} does not exist")
         search = [str(INCLUDE_DIR), os.path.dirname(source)]
-        # The emulator's own runtime is ordinary C++, which the stand-ins for CUDA would break.
-        emulated = for_host and not host.is_runtime(unit)
-        prelude = host.PREAMBLE + unit.prelude if emulated else unit.prelude
-        files = [SourceFile(GENERATED, prelude.encode(errors="surrogateescape")), SourceFile(source, text)]
-        if emulated:
-            search += map(str, host.INCLUDE_DIRS)
-            files.append(SourceFile(EXPORTS, host.exports(unit).encode()))
+        files = [SourceFile(GENERATED, unit.prelude.encode(errors="surrogateescape")), SourceFile(source, text)]
         snapshot = Snapshot(files, roots=len(files))
 
         places = {source: 1}

@@ -22,12 +22,12 @@ def default_compiler() -> Literal["nvrtc", "nvcc"]:
 
 @dataclass(frozen=True)
 class Target:
-    """The compiler to use, and the machine that will load the result."""
+    """The compiler to use, and the machine that will load the result. "host" gives the PTX that the emulator loads."""
 
     compiler: CompilerName = field(default_factory=default_compiler)
     arch: int | None = None  # the GPU's compute capability, such as 90; None is each unit's min_arch
     driver: Version | None = None  # the CUDA version of the driver that will load the result
-    checked: bool = False  # host only: ASan and UBSan
+    checked: bool = False  # host only. Checks are made as a kernel runs, so this changes no build.
     prebuilt: bool = True  # whether PTX shipped beside the op may stand in for compiling
 
     def __post_init__(self) -> None:

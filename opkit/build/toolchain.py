@@ -112,10 +112,7 @@ def describe_toolchain() -> list[Tool]:
 
 
 def tool_environment() -> dict[str, str]:
-    environment = os.environ | {"LC_ALL": "C"}  # diagnostics are parsed
-    if "asan" in environment.get("LD_PRELOAD", ""):  # meant for the checked emulator; compilers fail its leak check
-        del environment["LD_PRELOAD"]
-    return environment
+    return os.environ | {"LC_ALL": "C"}  # diagnostics are parsed
 
 
 def _host_compiler() -> Compiler:

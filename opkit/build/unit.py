@@ -31,7 +31,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Unit:
-    """One variant of one op.cu. It compiles to one PTX file, or to one library for the emulator."""
+    """One variant of one op.cu. It compiles to one PTX file."""
 
     op: str
     ptx: str  # PTX from cuda_kernel.py
@@ -49,10 +49,10 @@ class Unit:
 
 @dataclass(frozen=True)
 class Artifact:
-    """A built unit: a .ptx, .cubin or .so file in the cache, whose name holds the hash of its content."""
+    """A built unit: a .ptx or .cubin file in the cache, whose name holds the hash of its content."""
 
     unit: Unit
     path: Path
-    arch: str  # such as "80" or "90a"; "host" for the emulator
+    arch: str  # such as "80" or "90a"
     fresh: bool  # compiled by this call, rather than found in the cache or prebuilt
     source_hash: str = ""  # of the text that was compiled, wherever it lay

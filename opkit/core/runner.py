@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from opkit.backends import replay
 from opkit.backends.debugging import debugging, leaving_alone
+from opkit.backends.device import Pass
 from opkit.backends.selection import Backend
 from opkit.backends.torch_private import without_dispatch_modes
 from opkit.core.declare.declaration import Plan, Scalars, Tensors, Wanted
@@ -65,14 +66,21 @@ class Runner:
             plan = reference.delegated_plan(self.formula, backend, frame.layouts(reads), wanted)
         elif device is not None:
             plan = self.planner.plan("FORWARD" if wanted is None else "BACKWARD", device, frame, reads, scalars)
+            plan = device.watched(self._pass(wanted is None), plan)
         elif wanted is None:
             plan = reference.forward_plan(rule, self.formula, frame, reads, scalars)
         else:
             plan = reference.backward_plan(rule, self.formula, frame, reads, wanted, scalars)
         return _Kept(plan, Recent(most=16) if device is not None and declaration.replay else None)
 
+    def _pass(self, forward: bool) -> Pass:
+        op, by_author = self.declaration, self.planner.runs_authors_code
+        if forward:
+            return Pass(op.name, tuple(op.tensors), tuple(op.results), by_author)
+        reads = *(f"the incoming gradient of {name}" for name in op.outputs), *op.saves, *op.statistics
+        return Pass(op.name, reads, [f"the gradient of {name}" for name in op.tensors], by_author)
+
     def _debugged(self, plan: Plan, forward: bool, scalars: Scalars, reads: Tensors) -> list[Any]:
-        op = self.declaration
-        incoming = [f"the incoming gradient of {name}" for name in op.outputs]
-        named = dict(zip(op.tensors if forward else (*incoming, *op.saves, *op.statistics), reads, strict=False))
-        return leaving_alone(f"{op.name}: {'forward' if forward else 'backward'}", named, partial(plan, reads, scalars))
+        where = f"{self.declaration.name}: {'forward' if forward else 'backward'}"
+        named = dict(zip(self._pass(forward).reads, reads, strict=False))
+        return leaving_alone(where, named, partial(plan, reads, scalars))

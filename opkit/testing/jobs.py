@@ -76,7 +76,7 @@ def prepare(path: Path, backend: str, deep: bool, announce: Announce) -> Answer:
                 return Answer("skipped", problem)
             build(_open(path).units(target.arch)[:count], target)
         elif backend != "reference":
-            build(_open(path).units()[:count], Target("host", checked=backend == "sanitized"))
+            build(_open(path).units()[:count], Target("host"))
             build_host_runtime(Target("host"))
     except (NotEmulatedError, ToolchainError) as error:
         return Answer("skipped", str(error))

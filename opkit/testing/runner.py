@@ -10,7 +10,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from opkit.backends.emulator_checked import checked_environment, sanitizer_summary
 from opkit.build.cache import cache_dir
 from opkit.errors import OpkitError, ToolchainError, UsageError
 from opkit.testing import jobs
@@ -120,7 +119,7 @@ class Runner:
         if lost.hung:
             return f"it hung: {lost}. If the op is only slow, raise the time limit."
         printed = self._take_output()
-        return sanitizer_summary(printed) or f"it crashed: {lost}\n{_last_lines(printed)}"
+        return f"it crashed: {lost}\n{_last_lines(printed)}"
 
     def _take_output(self) -> str:
         """What the workers have printed since the last time. They share this file's position."""
@@ -136,7 +135,7 @@ class Runner:
         sanitized = backend == "sanitized"
         if sanitized not in self._workers:
             # Workers run side by side, so threads within one would only compete.
-            environment = {**(checked_environment() if sanitized else os.environ), "OMP_NUM_THREADS": "1"}
+            environment = {**os.environ, "OMP_NUM_THREADS": "1"}
             # hypothesis would keep its notes in the current folder.
             environment.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_dir() / "hypothesis"))
             self._workers[sanitized] = Worker(environment=environment, output=self._output)

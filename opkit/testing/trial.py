@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opkit.backends.device import launch_counts
-from opkit.backends.selection import AUTO, EMULATOR, REFERENCE
+from opkit.backends.selection import AUTO, EMULATOR, REFERENCE, SANITIZED
 from opkit.core.declare.declaration import Wanted
 from opkit.core.declare.gradients import wanted_gradients
 from opkit.core.op import Op
@@ -18,7 +18,7 @@ from opkit.testing.accuracy import Mismatch, Values, hold_to_formula
 from opkit.testing.cases import Case, describe
 
 # What the ops run on for each of the checker's backends.
-SETTINGS = {"reference": REFERENCE, "emulator": EMULATOR, "sanitized": EMULATOR, "cuda": AUTO}
+SETTINGS = {"reference": REFERENCE, "emulator": EMULATOR, "sanitized": SANITIZED, "cuda": AUTO}
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:

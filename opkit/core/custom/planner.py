@@ -20,6 +20,8 @@ from opkit.errors import InputTypeError
 
 
 class CustomPlanner(Planner):
+    runs_authors_code = True
+
     def __init__(self, declaration: Declaration) -> None:
         super().__init__(declaration)
         self.kernels = Kernels(declaration.source, ["forward"] if declaration.delegate else ["forward", "backward"])

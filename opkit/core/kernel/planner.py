@@ -11,6 +11,8 @@ from opkit.core.declare.layout import Layout
 
 
 class Planner(ABC):
+    runs_authors_code = False
+
     def __init__(self, declaration: Declaration) -> None:
         self.declaration = declaration
         self.used: dict[tuple[object, ...], Unit] = {}

@@ -103,12 +103,8 @@ template <int Rank> struct AnyView {
 
 // The `shared=` bytes of the launch. Swizzled tensor-core tiles need the alignment of 1024.
 template <class T> OPKIT_INLINE T* dynamic_shared() {
-#ifdef OPKIT_EMULATOR
-  return static_cast<T*>(emulator::dynamic_shared());
-#else
   extern __shared__ __align__(1024) unsigned char opkit_dynamic_shared[];
   return reinterpret_cast<T*>(opkit_dynamic_shared);
-#endif
 }
 
 }  // namespace opkit

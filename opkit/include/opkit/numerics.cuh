@@ -34,36 +34,21 @@ OPKIT_INLINE double widen(double x) { return x; }
 OPKIT_INLINE float widen(bfloat16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
 
 OPKIT_INLINE float widen(half x) {
-#ifdef OPKIT_EMULATOR
-  const unsigned sign = unsigned(x.bits & 0x8000u) << 16, magnitude = unsigned(x.bits & 0x7fffu) << 13;
-  if ((x.bits & 0x7c00u) == 0x7c00u) return __uint_as_float(sign | magnitude | 0x7f800000u);
-  return __uint_as_float(sign | magnitude) * 0x1p112f;  // the product moves the exponent's bias, subnormals too
-#else
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
   return wide;
-#endif
 }
 
 namespace detail {
 
 OPKIT_INLINE unsigned short half_bits(float x) {
-#ifdef OPKIT_EMULATOR
-  const unsigned sign = __float_as_uint(x) >> 16 & 0x8000u, magnitude = __float_as_uint(x) & 0x7fffffffu;
-  if (magnitude > 0x7f800000u) return 0x7fffu;
-  if (magnitude >= 0x477ff000u) return sign | 0x7c00u;
-  // Adding 0.5 lets the floating-point unit round a subnormal at the right bit.
-  if (magnitude < 0x38800000u) return sign | (__float_as_uint(__uint_as_float(magnitude) + 0.5f) & 0x7ffu);
-  return sign | (magnitude - 0x38000000u + 0xfffu + (magnitude >> 13 & 1)) >> 13;
-#else
   unsigned short bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
-#endif
 }
 
 OPKIT_INLINE unsigned short bfloat16_bits(float x) {
-#if defined(OPKIT_EMULATOR) || __CUDA_ARCH__ < 800
+#if __CUDA_ARCH__ < 800
   const unsigned bits = __float_as_uint(x);
   return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
 #else
@@ -89,7 +74,7 @@ template <class T, class From> OPKIT_INLINE T convert(From x) {
 
 // Two values rounded into one register. Conversions run at a quarter of the arithmetic rate, and this halves them.
 template <class T> OPKIT_INLINE unsigned narrow_pair(float low, float high) {
-#if defined(OPKIT_EMULATOR) || __CUDA_ARCH__ < 800
+#if __CUDA_ARCH__ < 800
   return narrow<T>(low).bits | unsigned(narrow<T>(high).bits) << 16;
 #else
   unsigned pair;
@@ -121,11 +106,6 @@ template <class T> OPKIT_INLINE T clamp(T x, T low, T high) { return minimum(max
 OPKIT_INLINE double fast_exp2(double x) { return exp2(x); }
 OPKIT_INLINE double fast_reciprocal(double x) { return 1 / x; }
 
-#ifdef OPKIT_EMULATOR
-OPKIT_INLINE float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
-OPKIT_INLINE float fast_exp2(float x) { return flushed(exp2f(x)); }
-OPKIT_INLINE float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
-#else
 OPKIT_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -135,7 +115,6 @@ OPKIT_INLINE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-#endif
 
 constexpr double log2_e = 1.4426950408889634;
 

@@ -9,9 +9,7 @@ template <class T> constexpr int pack_size = 16 / sizeof(T);
 
 // Starts to bring the line at `address` into L2.
 OPKIT_INLINE void prefetch(const void* address) {
-#ifndef OPKIT_EMULATOR
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
 }
 
 // Values stay as stored until they are read: 16-bit ones take half the registers, and nothing waits for a load early.
@@ -25,7 +23,6 @@ template <class T, int N = pack_size<T>> struct alignas(N * sizeof(T) < 16 ? N *
 
   // The same for global memory. Where an address takes much arithmetic, the compiler can split `store` into words.
   OPKIT_INLINE void store_global(T* address) const {
-#ifndef OPKIT_EMULATOR
     const unsigned* const raw = reinterpret_cast<const unsigned*>(words);
     if constexpr (sizeof(Pack) == 8) {
       asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(raw[0]), "r"(raw[1]) : "memory");
@@ -38,13 +35,11 @@ template <class T, int N = pack_size<T>> struct alignas(N * sizeof(T) < 16 ? N *
                      : "memory");
       return;
     }
-#endif
     store(address);
   }
 
   // For what is read once: it stays out of L1, which then keeps the weights.
   OPKIT_INLINE static Pack load_once(const T* address) {
-#ifndef OPKIT_EMULATOR
     if constexpr (sizeof(Pack) == 16) {
       uint4 raw;
       asm("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -53,7 +48,6 @@ template <class T, int N = pack_size<T>> struct alignas(N * sizeof(T) < 16 ? N *
           : "memory");
       return reinterpret_cast<const Pack&>(raw);
     }
-#endif
     return load(address);
   }
 

@@ -1,5 +1,5 @@
 // Products of 64 rows in a warpgroup's registers with 64 x 64 tiles in shared memory, for fp16 and bf16. Built for
-// compute_90a they are wgmma, and need the fences of wgmma.cuh. For compute_80 and the emulator they are mma.cuh's.
+// compute_90a they are wgmma, and need the fences of wgmma.cuh. For compute_80 they are mma.cuh's.
 #pragma once
 
 #include <opkit/wgmma.cuh>
@@ -10,11 +10,7 @@ constexpr int group_size = 128, wide_tile_size = 64 * 64;
 
 // A barrier for the four warps of one warpgroup, in a block of one dimension.
 OPKIT_INLINE void sync_group() {
-#ifdef OPKIT_EMULATOR
-  emulator::sync(group_size);
-#else
   asm volatile("bar.sync %0, 128;" ::"r"(threadIdx.x / group_size + 1) : "memory");
-#endif
 }
 
 // Where a value lies among rows of 64. Each of 8 rows has its 16-byte packs in another order, which spreads the banks.
@@ -88,14 +84,6 @@ OPKIT_INLINE void store_matrices_transposed(void* row, const unsigned (&in)[4]) 
                :
                : "r"(unsigned(__cvta_generic_to_shared(row))), "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
                : "memory");
-#elif defined(OPKIT_EMULATOR)
-  if (reinterpret_cast<unsigned long long>(row) % 16) emulator::fail("store_matrices_transposed got a misaligned row");
-  const void* const* rows = emulator::gather(row);
-  for (int i = 0; i < 8; ++i) {
-    void* const target = const_cast<void*>(rows[i / 2 * 8 + lane_index() % 4 * 2 + i % 2]);
-    static_cast<half*>(target)[lane_index() / 4].bits = static_cast<unsigned short>(in[i / 2] >> i % 2 * 16);
-  }
-  emulator::sync();
 #else
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

@@ -1,5 +1,5 @@
-// Hopper's tensor-core instructions (compute_90a), each beside the host twin that the emulator runs. The four warps
-// of a warpgroup call them together. They run in the background; a twin is done when it returns.
+// Hopper's tensor-core instructions (compute_90a). The four warps of a warpgroup call them together, and they run in
+// the background.
 //
 // A tile in shared memory has rows of 32 16-bit values, laid out by `swizzled`, and starts at a multiple of 512 bytes.
 // Of 64 x 32 sums, warp w of the group has rows 16w to 16w + 15, and c[n] is mma.cuh's `c` for columns 8n to 8n + 7.
@@ -15,16 +15,6 @@ OPKIT_INLINE constexpr unsigned swizzled(unsigned row, unsigned column) { return
 
 // A tile as the tensor cores name it.
 template <class T> struct SharedTile {
-#ifdef OPKIT_EMULATOR
-  const T* data;
-
-  OPKIT_INLINE static SharedTile at(const T* data) {
-    if (reinterpret_cast<unsigned long long>(data) % 512) emulator::fail("a SharedTile must be aligned to 512 bytes");
-    return {data};
-  }
-  OPKIT_INLINE SharedTile down(int rows) const { return at(data + 32 * rows); }
-  OPKIT_INLINE double operator()(int row, int column) const { return widen(data[swizzled(row, column)]); }
-#else
   unsigned start;  // in units of 16 bytes
 
   OPKIT_INLINE static SharedTile at(const T* data) {
@@ -38,7 +28,6 @@ template <class T> struct SharedTile {
     asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(start + bytes / 16 + (32u << 16)), "n"(2u << 30 | 32));
     return bits;
   }
-#endif
 };
 
 #define OPKIT_WGMMA(types, operands)                                                         \
@@ -53,34 +42,16 @@ template <class T> struct SharedTile {
 
 // Starts c = a (64 rows) x the transpose of b (32 rows).
 template <class T> OPKIT_INLINE void start_dots(float (&c)[4][4], SharedTile<T> a, SharedTile<T> b) {
-#ifdef OPKIT_EMULATOR
-  for (int i = 0; i < 16; ++i) {
-    const int row = threadIdx.x / 32 % 4 * 16 + i % 4 / 2 * 8 + lane_index() / 4;
-    const int column = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-    double total = 0;
-    for (int k = 0; k < 32; ++k) total += a(row, k) * b(column, k);
-    c[i / 4][i % 4] = float(total);
-  }
-#else
   OPKIT_WGMMA_FOR(T, "%17, %18, p, 1, 1, 0, 0", OPKIT_SIXTEEN("=f", c) : "n"(0), "l"(a.descriptor(0)), "l"(b.descriptor(0)));
   OPKIT_WGMMA_FOR(T, "%17, %18, p, 1, 1, 0, 0", OPKIT_SIXTEEN("+f", c) : "n"(1), "l"(a.descriptor(32)), "l"(b.descriptor(32)));
-#endif
 }
 
 // Starts c += a (64 x 32) x b (32 rows). a[k] is mma.cuh's `a` for the depths 16k to 16k + 15.
 template <class T> OPKIT_INLINE void start_weighted(float (&c)[4][4], const unsigned (&a)[2][4], SharedTile<T> b) {
 #pragma unroll
   for (int k = 0; k < 2; ++k) {
-#ifdef OPKIT_EMULATOR
-    const auto pair = [&](int row, int n) {
-      return narrow_pair<T>(b(16 * k + row, 8 * n + lane_index() / 4), b(16 * k + row + 1, 8 * n + lane_index() / 4));
-    };
-    for (int n = 0; n < 4; ++n)
-      mma_16<T>(c[n], a[k], {pair(lane_index() % 4 * 2, n), pair(lane_index() % 4 * 2 + 8, n)});
-#else
     OPKIT_WGMMA_FOR(T, "{%17, %18, %19, %20}, %21, p, 1, 1, 1",
                     OPKIT_SIXTEEN("+f", c) : "n"(1), OPKIT_FOUR("r", a[k]), "l"(b.descriptor(1024 * k)));
-#endif
   }
 }
 

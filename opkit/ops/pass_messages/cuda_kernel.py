@@ -40,7 +40,7 @@ def _add_atomically(gpu: Gpu, t: Call) -> None:
     sums = t.out if gpu.dtype == gpu.real else gpu.scratch(t.states.shape, gpu.real)
     torch.mul(t.states, 1, out=sums)  # in a CUDA graph, copy_ becomes a slower memcpy
     # Without vector atomics, a warp touches the fewest sectors when its lanes have neighbouring features.
-    has_vector_atomics = gpu.real == torch.float32 and (gpu.limits.arch >= 90 or gpu.emulated)
+    has_vector_atomics = gpu.real == torch.float32 and gpu.limits.arch >= 90
     pack = tiling.pack_size(4 if has_vector_atomics else 1, t.messages)
     tiling.walk_pairs(gpu, FORWARD, (t.neighbors, t.messages, sums), sums, pack, RUN, t.directed)
     if sums is not t.out:

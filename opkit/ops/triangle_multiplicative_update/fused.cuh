@@ -31,12 +31,8 @@ OPKIT_INLINE void fold(const Parameters& all, Operand* weights, float* biases) {
 
 // PTX promises a relative error of 2^-11.
 OPKIT_INLINE float fast_tanh(float x) {
-#ifdef OPKIT_EMULATOR
-  return tanhf(x);
-#else
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
-#endif
 }
 
 // In these two, `bias` is as `fold` stores it.

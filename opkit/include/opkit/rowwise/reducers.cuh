@@ -45,7 +45,7 @@ struct Largest {
   }
 
   OPKIT_INLINE static Largest merge(const Largest& a, const Largest& b) {
-#if !defined(OPKIT_EMULATOR) && __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 800
     if constexpr (same_type<Real, float>) {
       float larger;
       asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(float(a.value)), "f"(float(b.value)));

@@ -70,12 +70,9 @@ struct Moments {
   Real mean, variance;
 };
 
+// The emulator quotes the line that traps.
 OPKIT_INLINE void wrong_reduction_count() {
-#ifdef OPKIT_EMULATOR
-  emulator::fail("the number of row reductions is not what REDUCTIONS in cuda_kernel.py says");
-#else
-  __trap();
-#endif
+  __trap();  // the number of row reductions is not what REDUCTIONS in cuda_kernel.py says
 }
 
 // When a row is split among blocks, the kernel runs once for each reduction and once more. Run `stage` replays the

@@ -1,1 +1,0 @@
-#error "NVRTC has no <float.h>. The maths functions, assert, printf and memcpy need no header."
