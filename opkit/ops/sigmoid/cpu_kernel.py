@@ -16,4 +16,6 @@ native_forward = forward
 
 
 def native_backward(grad: Tensor, y: Tensor, wanted: list[bool]) -> Any:
+    if y.dtype == torch.float16:  # in which torch rounds three times
+        return NotImplemented
     return torch.ops.aten.sigmoid_backward.default(grad, y)
