@@ -6,41 +6,24 @@ formula's error is also sampled, by running it in fp64 with a random rounding er
 """
 
 import math
-import random
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from opkit.backends.torch_private import EagerMode, is_zero_tensor, without_dispatch_modes
-from opkit.backends.torch_versions import tf32_allowed
 from opkit.core.declare.dtypes import compute_dtype
-from opkit.core.formula.rounding import FormatFor, at_rounding_points
+from opkit.core.formula.rounding import at_rounding_points
+from opkit.testing.noise import Rounding
 
 MULTIPLE = 8
 ULPS = 4  # of the arithmetic; a 16-bit result gets one more of its own
 _SAMPLES = 12
-_STOCK = 2**18  # values of noise
+_BIAS_SIGMAS = 5  # beyond what a fair coin would give
+_BIAS_SHARE = 1 / 16  # of the distinct values; truncation gets up to half of them wrong
 
 Values = Mapping[str, Tensor]
 Evaluate = Callable[[torch.dtype], Values]
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_EXACT = _names(
-    "_to_copy clone copy neg abs sgn sign where masked_fill clamp clamp_min clamp_max maximum minimum amax amin max "
-    "min relu threshold_backward nan_to_num floor ceil round trunc cat stack index index_select gather repeat flip "
-    "constant_pad_nd zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full scalar_tensor "
-    "lift_fresh _unsafe_view tril triu fill empty empty_like empty_strided new_empty arange sort"
-)
-_ARITHMETIC = _names("add sub rsub mul div")
-# A sum's error comes from the size of its terms, however small the total.
-_SUMS = _names("sum mean var cumsum mm bmm addmm baddbmm mv dot index_add index_put scatter_add linalg_vector_norm")
 
 
 class Mismatch(Exception):
@@ -51,74 +34,6 @@ class Mismatch(Exception):
         self.index = index
 
 
-@cache
-def _stock_of_noise() -> Tensor:
-    return torch.randn(_STOCK, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-
-
-@cache
-def _kind_of(func: Any) -> Literal["exact", "arithmetic", "sum", "other"]:
-    name = func.overloadpacket.__name__
-    if name in _EXACT or func.is_view or name.endswith("_"):
-        return "exact"
-    return "arithmetic" if name in _ARITHMETIC else "sum" if name in _SUMS else "other"
-
-
-class _Rounding(EagerMode):
-    """Gives fp64 operations the errors of `dtype`. Its tensors are small, so its cost is its count of torch calls."""
-
-    def __init__(self, dtype: torch.dtype, seed: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._info = torch.finfo(dtype)
-        self._random = random.Random(seed)
-        self._stock = _stock_of_noise()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kind = _kind_of(func)
-        if kind == "sum":
-            args = [self._perturbed(arg) if _is_double(arg) else arg for arg in args]
-        result = func(*args, **(kwargs or {}))
-        if kind == "exact" or not _is_double(result):
-            return result
-        perturbed = self._perturbed(result)
-        # What is exact stays so: a tie must not be broken by an error that no machine would make.
-        return result.where(result == result.float(), perturbed) if kind == "arithmetic" else perturbed
-
-    def coarse(self, dtype: torch.dtype, value: Tensor, to: FormatFor | None) -> Tensor:
-        """The error of a declared rounding point. Ten-bit mantissas are TF32's too, when torch allows that."""
-        target = to(dtype) if to else dtype
-        tf32 = target == "tf32" or (target == torch.float32 and tf32_allowed())
-        dtype = target if isinstance(target, torch.dtype) else torch.float32
-        info = torch.finfo(dtype)
-        with without_dispatch_modes():  # the error needs no errors of its own
-            size = value.abs()
-            step = size.nan_to_num(0, 0).clamp(min=info.tiny) * value.bool()
-            # A quarter of the spacing: about what rounding to nearest really errs by.
-            error = step * self._noise(value).to(value.dtype) * ((2.0**-10 if tf32 else info.eps) / 4)
-            fits, overflowed = size <= info.max, value.to(dtype).to(value.dtype)
-        return (value + error).where(fits, overflowed)
-
-    def _noise(self, like: Tensor) -> Tensor:
-        """Standard normal values. Drawing them costs more than most operations, so they are cut from a stock."""
-        count = like.numel()
-        if count > _STOCK // 4:  # too few different cuts are this long
-            generator = torch.Generator().manual_seed(self._random.getrandbits(32))
-            return torch.randn(like.shape, generator=generator, dtype=torch.float64)
-        start = self._random.randrange(_STOCK - count)
-        return self._stock[start : start + count].view_as(like)
-
-    def _perturbed(self, value: Tensor) -> Tensor:
-        noise = self._noise(value)
-        relative = torch.where(value.abs() < self._info.tiny, noise.clamp(-1, 1), noise * self._info.eps)  # underflow
-        # Infinities, NaNs and zeros stay as they are, down to the sign.
-        return value.addcmul(value.nan_to_num(0, 0, 0), relative).copysign_(value)
-
-
-def _is_double(value: object) -> bool:
-    """Not autograd's zero tensors, nor the meta ones that it works them out with: neither has values to change."""
-    return isinstance(value, Tensor) and value.dtype == torch.float64 and not (value.is_meta or is_zero_tensor(value))
-
-
 def _distance(value: Tensor, truth: Tensor) -> Tensor:
     """0 between like infinities or NaNs, and infinite between unlike ones."""
     value = value.detach().double()
@@ -126,40 +41,129 @@ def _distance(value: Tensor, truth: Tensor) -> Tensor:
     return (value - truth).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
 
-def hold_to_formula(found: Values, evaluate: Evaluate, dtype: torch.dtype, *, run_working: bool = True) -> None:
-    """Raise Mismatch unless `found`, from a call in `dtype`, obeys the rule. `evaluate` runs the formula on the CPU."""
-    working = compute_dtype(dtype)
+def hold_to_formula(
+    found: Values,
+    evaluate: Evaluate,
+    dtype: torch.dtype,
+    *,
+    run_working: bool = True,
+    unbiased: bool = False,
+    peer: Evaluate | None = None,
+) -> None:
+    """Raise Mismatch unless `found`, from a call in `dtype`, obeys the rule. `evaluate` runs the formula on the CPU.
+
+    `unbiased` also requires that 16-bit results are rounded to no one side. `peer` is another way in which the
+    formula gives the same values, and a result may err as much as that does.
+    """
     truths = {name: truth.detach() for name, truth in evaluate(torch.float64).items()}
-    excess = {name: _excess(name, value.detach().cpu(), truths[name], working) for name, value in found.items()}
-    allowance = {name: torch.zeros_like(value) for name, value in excess.items()}
-    failing = list(found)
-    for sample in range(-1 if run_working and working != torch.float64 else 0, _SAMPLES + 1):
-        failing = [name for name in failing if (excess[name] > allowance[name]).any()]
-        if not failing:
-            return
+    found = {name: value.detach().cpu() for name, value in found.items()}
+    for name, value in found.items():
+        if value.shape != (shape := truths[name].shape):
+            raise Mismatch(f"{name} has the shape {tuple(value.shape)}, and the formula gives {tuple(shape)}")
+        if not value.is_floating_point():
+            _hold_integers(name, value, truths[name], evaluate, dtype)
+
+    def errors() -> Iterator[Values]:
+        yield from _errors(evaluate, truths, dtype, run_working)
+        for each in _errors(peer, peer(torch.float64), dtype, run_working) if peer else ():
+            yield {name: error.nan_to_num(0, 0) for name, error in each.items()}  # its overflow excuses nothing
+
+    _hold_floats(found, truths, errors(), dtype, unbiased)
+
+
+def hold_close(found: Values, expected: Values, evaluate: Evaluate, dtype: torch.dtype, why: str) -> None:
+    """Two runs that add in different orders may differ by what the rule allows a result."""
+    integers = {name: value for name, value in found.items() if not value.is_floating_point()}
+    hold_equal(integers, expected, why)
+    found, expected = ({name: t.detach().cpu() for name, t in run.items()} for run in (found, expected))
+    try:
+        _hold_floats(found, expected, _errors(evaluate, evaluate(torch.float64), dtype, True), dtype, False)
+    except Mismatch as mismatch:
+        raise Mismatch(f"{why}: {mismatch}") from None
+
+
+def _errors(evaluate: Evaluate, truths: Values, dtype: torch.dtype, run_working: bool) -> Iterator[Values]:
+    """What the formula errs at the working precision: in a real run, and then in each sample."""
+    working = compute_dtype(dtype)
+    for sample in range(-1 if run_working and working != torch.float64 else 0, _SAMPLES):
         if sample < 0:
             values = evaluate(working)
-        elif sample < _SAMPLES:
-            with _Rounding(working, sample) as rounding, at_rounding_points(partial(rounding.coarse, dtype)):
+        else:
+            with Rounding(working, sample) as rounding, at_rounding_points(partial(rounding.coarse, dtype)):
                 values = evaluate(torch.float64)
+        yield {name: _distance(value, truths[name].detach()) for name, value in values.items()}
+
+
+def _hold_floats(found: Values, truths: Values, errors: Iterator[Values], dtype: torch.dtype, unbiased: bool) -> None:
+    """The allowance grows with each of `errors`, which are worked out only while something is still amiss."""
+    working = compute_dtype(dtype)
+    excess = {name: _excess(value, truths[name], working) for name, value in found.items() if value.is_floating_point()}
+    allowance = {name: torch.zeros_like(value) for name, value in excess.items()}
+
+    def fault(name: str) -> Mismatch | None:
+        if (wrong := excess[name] > allowance[name]).any():
+            return _report(name, found[name], truths[name], wrong)
+        return _bias(name, found[name], truths[name], allowance[name]) if unbiased else None
+
+    failing = list(excess)
+    while faults := {name: mismatch for name in failing if (mismatch := fault(name))}:
+        failing = list(faults)
+        if (error := next(errors, None)) is None:
+            raise faults[failing[0]]
         for name in failing:
-            allowance[name] = allowance[name].maximum(MULTIPLE * _distance(values[name], truths[name]))
-    name = failing[0]
-    raise _report(name, found[name].detach().cpu(), truths[name], excess[name] > allowance[name])
+            allowance[name] = allowance[name].maximum(MULTIPLE * error[name])
 
 
-def _excess(name: str, value: Tensor, truth: Tensor, working: torch.dtype) -> Tensor:
+def _excess(value: Tensor, truth: Tensor, working: torch.dtype) -> Tensor:
     """The error beyond the units in the last place that every result is allowed."""
-    if value.shape != truth.shape:
-        raise Mismatch(f"{name} has the shape {tuple(value.shape)}, and the formula gives {tuple(truth.shape)}")
-    if not value.is_floating_point():
-        if not torch.equal(value, truth.to(value.dtype)):
-            raise _report(name, value, truth, value != truth)
-        return torch.zeros(value.shape, dtype=torch.float64)
     arithmetic, own = torch.finfo(working), torch.finfo(value.dtype)
     size = truth.double().abs().nan_to_num(0, 0)
     last_places = (ULPS * arithmetic.eps + own.eps) * size + arithmetic.tiny + own.tiny * own.eps
-    return (_distance(value, truth) - last_places).masked_fill(value == truth.to(value.dtype), 0)
+    distance = _distance(value, truth)
+    if value.dtype == torch.float16:  # a small error can tip a value near the limit into infinity
+        distance = distance.minimum(_distance(value.clamp(-own.max, own.max), truth))
+    return (distance - last_places).masked_fill(value == truth.to(value.dtype), 0)
+
+
+def _bias(name: str, value: Tensor, truth: Tensor, allowance: Tensor) -> Mismatch | None:
+    """Whether the 16-bit values that are not the nearest to the truth lie mostly on one side of it.
+
+    A value counts only if the arithmetic's allowed error cannot explain it. So approximate instructions, tensor cores
+    that truncate and declared rounding points do not count, though their errors have a bias too.
+    """
+    if value.itemsize != 2 or value.numel() <= _BIAS_SIGMAS**2:
+        return None
+    error, arithmetic = value.double() - truth, torch.finfo(torch.float32)
+    slack = allowance + ULPS * arithmetic.eps * truth.abs() + arithmetic.tiny
+    astray = error.abs() - (truth.to(value.dtype).double() - truth).abs() > 2 * slack
+    if astray.sum() <= _BIAS_SIGMAS**2:
+        return None
+    count = truth.unique().numel()  # equal values err alike, so they count once
+    for side, sides in ((error * truth, ("towards zero", "away from zero")), (error, ("down", "up"))):
+        below, above = (truth[astray & each].unique().numel() for each in (side < 0, side > 0))
+        if abs(below - above) > max(_BIAS_SIGMAS * math.sqrt(below + above), _BIAS_SHARE * count):
+            index = tuple(astray.nonzero()[0].tolist())
+            return Mismatch(
+                f"{name} is rounded {sides[above > below]}, not to the nearest {value.dtype}, in "
+                f"{max(below, above)} of {count} values: {truth[index].item()!r} became {value[index].item()!r}"
+            )
+    return None
+
+
+def _hold_integers(name: str, value: Tensor, truth: Tensor, evaluate: Evaluate, dtype: torch.dtype) -> None:
+    """Random errors would break ties, so only the working precision and declared rounding points may move these."""
+    working = compute_dtype(dtype)
+    least = most = truth.to(value.dtype)
+    for sample in range(-1, _SAMPLES + 1):
+        if not (wrong := (value < least) | (value > most)).any():
+            return
+        if sample < 0:
+            other = evaluate(working)[name]
+        elif sample < _SAMPLES:
+            with at_rounding_points(partial(Rounding(working, sample // 2).far, MULTIPLE * (-1) ** sample, dtype)):
+                other = evaluate(torch.float64)[name]
+        least, most = least.minimum(other.to(value.dtype)), most.maximum(other.to(value.dtype))
+    raise _report(name, value, truth, wrong)
 
 
 def _report(name: str, value: Tensor, truth: Tensor, wrong: Tensor) -> Mismatch:

@@ -34,6 +34,8 @@ class Drawn(_BriefRepr):
     low: float = -math.inf
     high: float = math.inf
     requires_grad: bool = True
+    center: float = 0.0  # of the random floats
+    step: float = 0.0  # they are multiples of this, so that many are equal
 
     def values(self, seed: int) -> Tensor:
         # Planted values make a poor key, as 0.0 equals -0.0.
@@ -47,12 +49,17 @@ class Drawn(_BriefRepr):
         if not self.dtype.is_floating_point:
             return self._with_planted((self.low + uniform * (self.high + 1 - self.low)).floor()).to(self.dtype)
         values = torch.randn(self.shape, generator=generator, dtype=torch.float64) * self.scale
-        if math.isfinite(self.high - self.low):
+        if self.center:
+            values = (values + self.center).clamp(self.low, self.high)
+        elif math.isfinite(self.high - self.low):
             values = values.where((values > self.low) & (values < self.high), torch.lerp(*self._bounds(), uniform))
         elif math.isfinite(self.low):
             values = self.low + values.abs()
         elif math.isfinite(self.high):
             values = self.high - values.abs()
+        if self.step:
+            stepped = (values / self.step).round() * self.step + 0.0  # the sum turns -0.0 into 0.0
+            values = stepped.where((stepped >= self.low) & (stepped <= self.high), values)
         return self._rounded(self._with_planted(values))
 
     def _with_planted(self, values: Tensor) -> Tensor:

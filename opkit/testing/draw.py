@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from opkit.core.declare.domains import Choice, Domain, Integers, Reals
+from opkit.core.declare.domains import Reals
 from opkit.core.declare.dtypes import FLOATS
-from opkit.core.op import Op
 from opkit.testing.cases import LAYOUTS, Case, Drawn
 
 _MAGNITUDES = (0.0, 1.0, 0.5, 2.0, 3.0, 1e-3, 1e-30, 10.0, 20.0, 100.0, 1e4, 1e20, math.inf)
+_FLOAT16_LIMITS = (65504.0, 2.0**-24)
 SIZES = (1, 2, 3, 0, 4, 8, 6, 31, 32, 33, 127, 129, 256, 1025)
 MOST_ELEMENTS = 5000
 
@@ -29,50 +29,14 @@ class Wish:
     layouts: tuple[str, ...] = LAYOUTS
 
 
-def _single(value: float) -> float:
-    return torch.tensor(value, dtype=torch.float32).item()
-
-
 def edge_values(domain: Reals, scalars: Sequence[Any], wish: Wish) -> list[float]:
     """The scalars are among them, because kinks tend to lie there."""
-    magnitudes = [*_MAGNITUDES, *(value for value in scalars if type(value) is float)]
+    magnitudes = [*_MAGNITUDES, *_FLOAT16_LIMITS, *(value for value in scalars if type(value) is float)]
     values = [*(signed for m in magnitudes for signed in (m, -m)), *domain.edges, domain.low, domain.high]
     distinct = {repr(float(value)): float(value) for value in values if domain.low <= value <= domain.high}.values()
     if domain.finite or wish.finite:
         return [value for value in distinct if math.isfinite(value)]
     return [*distinct, math.nan]
-
-
-def scalar_strategy(domain: Domain) -> st.SearchStrategy[Any]:
-    if isinstance(domain, Choice):
-        return st.sampled_from(domain.options)
-    if isinstance(domain, Integers):
-        return st.integers(domain.low, domain.high)
-    low, high = max(domain.low, min(-8.0, domain.high - 8)), min(domain.high, max(8.0, domain.low + 8))
-    between = st.integers(0, 1024).map(lambda step: _within(domain, low + (high - low) * step / 1024))
-    return st.sampled_from(notable_scalars(domain)) | between
-
-
-def _within(domain: Reals, value: float) -> float:
-    """Exact in fp32 where the range allows, so that a kink lies at one place in both precisions."""
-    return _single(value) if domain.low <= _single(value) <= domain.high else min(max(value, domain.low), domain.high)
-
-
-def notable_scalars(domain: Domain) -> list[Any]:
-    if isinstance(domain, Choice):
-        return list(domain.options)
-    if isinstance(domain, Integers):
-        return [domain.example]
-    inside = [value for value in (domain.example, *domain.edges, 1.0, 0.0) if domain.low <= value <= domain.high]
-    return list(dict.fromkeys(_within(domain, value) for value in inside))
-
-
-def scalar_rows(op: Op) -> list[tuple[Any, ...]]:
-    """The usual scalars, then each notable value of each one in turn."""
-    columns = [notable_scalars(domain) for domain in op.scalars.values()]
-    usual = tuple(column[0] for column in columns)
-    others = [(*usual[:i], value, *usual[i + 1 :]) for i, column in enumerate(columns) for value in column[1:]]
-    return [usual, *others]
 
 
 def plain(domain: Reals, shape: Sequence[int], dtype: torch.dtype, **details: Any) -> Drawn:

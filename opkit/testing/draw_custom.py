@@ -24,14 +24,15 @@ from opkit.testing.draw import (
     each_layout,
     edge_values,
     plain,
-    scalar_rows,
-    scalar_strategy,
     with_tensor,
 )
+from opkit.testing.draw_scalars import scalar_rows, scalar_strategy, telling_scalar_rows
+from opkit.testing.draw_telling import MANY, telling_cases
 from opkit.testing.gpu_checks import HUGE_ELEMENTS
 
 _USUAL_SIZES = (5, 8, 3, 6, 4, 7)  # they differ, so that one axis is not taken for another
 _LEADING_SIZES = (1, 2, 3, 0, 5)
+_MOST_DERIVED = 20 * MOST_ELEMENTS  # in a tensor whose size a scalar decides
 _SOME_INTEGERS = Integers(0, 9)
 
 
@@ -117,7 +118,7 @@ class CustomInputs(Inputs):
 
     def draw(self, draw: st.DrawFn, wish: Wish) -> Case:
         wish = self._granted(wish)
-        scalars = tuple(draw(scalar_strategy(domain)) for domain in self.op.scalars.values())
+        scalars = tuple(draw(scalar_strategy(domain, wish.edges)) for domain in self.op.scalars.values())
         free = {axis: draw(st.sampled_from(candidates)) for axis, candidates in self.candidates.items()}
         sizes = self._small(free, draw(st.lists(st.sampled_from(_LEADING_SIZES), max_size=3)), scalars)
         own = draw(st.sampled_from(wish.dtypes))
@@ -164,6 +165,26 @@ class CustomInputs(Inputs):
             for value in edge_values(spec.reals, (), wish) if spec.is_floating else ():
                 if value == 0 or not math.isfinite(value) or value in spec.reals.edges:
                     yield with_tensor(usual, index, planted=(value,))
+        if wish.edges:
+            yield from telling_cases(self.op, lambda dtype: self._many(dtype, wish), wish)
+            for scalars in telling_scalar_rows(self.op):
+                sizes = self._sizes(self.usual_sizes, (2,), scalars)
+                if max(self._counts(sizes)) <= _MOST_DERIVED:
+                    yield self._case(sizes, scalars, own, wish, scale=3.0)
+
+    def _counts(self, sizes: Sizes) -> list[int]:
+        return [math.prod(sizes.shape_of(spec)) for spec in self.op.declaration.specs.values()]
+
+    def _many(self, dtype: torch.dtype, wish: Wish) -> Case:
+        """The usual case with more of its leading axis, or without one, of the axes of its outputs."""
+        scalars = scalar_rows(self.op)[0]
+        if self.has_leading:
+            counts = [count or 1 for count in self._counts(self._sizes(self.usual_sizes, (1,), scalars))]
+            batch = max(1, min(math.ceil(MANY / min(counts)), MOST_ELEMENTS // max(counts)))
+            return self._case(self._sizes(self.usual_sizes, (batch,), scalars), scalars, dtype, wish)
+        axes = {axis for spec in self.op.declaration.outputs.values() for axis in spec.axes}
+        longer = {axis: max(sizes) for axis, sizes in self.candidates.items() if axis in axes}
+        return self._case(self._small(self.usual_sizes | longer, (), scalars), scalars, dtype, wish)
 
     def _each_option(self, usual: Case, own: torch.dtype, wish: Wish) -> Iterator[Case]:
         """Each output unused, and each input absent, broadcast or in another of its dtypes."""

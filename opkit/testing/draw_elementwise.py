@@ -22,10 +22,10 @@ from opkit.testing.draw import (
     each_layout,
     edge_values,
     plain,
-    scalar_rows,
-    scalar_strategy,
     with_tensor,
 )
+from opkit.testing.draw_scalars import scalar_rows, scalar_strategy, telling_scalar_rows
+from opkit.testing.draw_telling import MANY, telling_cases
 
 _MOST_COMBINATIONS = 2000
 
@@ -39,7 +39,7 @@ class ElementwiseInputs(Inputs):
         shape = draw(st.lists(st.sampled_from(SIZES), max_size=4))
         while math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
             shape.pop(0)
-        scalars = tuple(draw(scalar_strategy(domain)) for domain in self.op.scalars.values())
+        scalars = tuple(draw(scalar_strategy(domain, wish.edges)) for domain in self.op.scalars.values())
         dtype, tensors = draw(st.sampled_from(wish.dtypes)), []
         for domain in self.domains:
             odd = len(self.domains) > 1 and draw(st.booleans())
@@ -65,6 +65,12 @@ class ElementwiseInputs(Inputs):
             yield Case(tuple(plain(domain, (512,), dtype, scale=3.0) for domain in self.domains), scalars)
             if wish.edges:
                 yield self._edge_grid(scalars, dtype, wish)
+        if wish.edges:
+            yield from telling_cases(self.op, self._many, wish)
+            yield from (self._edge_grid(scalars, wish.dtypes[0], wish) for scalars in telling_scalar_rows(self.op))
+
+    def _many(self, dtype: torch.dtype) -> Case:
+        return Case(tuple(plain(domain, (MANY,), dtype) for domain in self.domains), scalar_rows(self.op)[0])
 
     def _edge_grid(self, scalars: tuple[Any, ...], dtype: torch.dtype, wish: Wish) -> Case:
         edges = [edge_values(domain, scalars, wish) for domain in self.domains]

@@ -20,10 +20,10 @@ from opkit.testing.draw import (
     each_layout,
     edge_values,
     plain,
-    scalar_rows,
-    scalar_strategy,
     with_tensor,
 )
+from opkit.testing.draw_scalars import scalar_rows, scalar_strategy, telling_scalar_rows
+from opkit.testing.draw_telling import MANY, telling_cases
 
 # One for each way of mapping rows to threads: shape and dim.
 _MAPPINGS = (
@@ -64,7 +64,7 @@ class RowwiseInputs(Inputs):
             shape.pop(0)
         dim = len(shape) - draw(st.integers(0, len(shape)))
         shape.insert(dim, width)
-        scalars = tuple(draw(scalar_strategy(domain)) for domain in self.op.scalars.values())
+        scalars = tuple(draw(scalar_strategy(domain, wish.edges)) for domain in self.op.scalars.values())
         dtype = draw(st.sampled_from(wish.dtypes))
         case, tensors = self._case(shape, dim, dtype, scalars), list[Drawn | None]()
         for spec, drawn in zip(self.specs, case.tensors, strict=True):
@@ -100,6 +100,9 @@ class RowwiseInputs(Inputs):
             yield from (self._case((4, width), 1, dtype, scalars, scale=3.0) for dtype in wish.dtypes)
         if wish.edges:
             yield self._edge_rows(self._case((1, width), 1, wish.dtypes[0]), width, wish)
+            yield from telling_cases(self.op, lambda dtype: self._case((MANY, width), 1, dtype), wish)
+            for scalars in telling_scalar_rows(self.op):
+                yield self._case((4, width), 1, wish.dtypes[0], scalars, scale=3.0)
 
     def _edge_rows(self, case: Case, width: int, wish: Wish) -> Case:
         """For each edge value: a row of it alone, a row with it twice among others, and a row around it."""

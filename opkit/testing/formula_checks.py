@@ -1,6 +1,7 @@
 """Checks of cpu_kernel.py against itself, and of the op under torch's transforms."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from opkit.core.declare.gradients import Saving
 from opkit.core.declare.rule import empties
-from opkit.testing.accuracy import Mismatch, Values, hold_equal, hold_to_formula
+from opkit.testing.accuracy import Mismatch, Values, hold_to_formula
 from opkit.testing.cases import Drawn
 from opkit.testing.trial import Trial, deterministic, in_dtype
 
@@ -39,9 +40,7 @@ def derivative(trial: Trial) -> None:
     grads = trial.case.upstream(outputs)
     found = trial.named_gradients(trial.gradients(outputs, grads))
 
-    def evaluate(dtype: torch.dtype) -> Values:
-        leaves = trial.leaves(dtype)
-        return trial.named_gradients(trial.gradients(trial.outputs(trial.op.formula, leaves), grads, leaves))
+    evaluate = partial(trial.by_autograd, grads)
 
     # Where autograd overflows, or divides 0 by 0, a derivative written by hand may know the limit.
     truths = evaluate(torch.float64)
@@ -111,10 +110,10 @@ def forward_mode(trial: Trial) -> None:
     """<w, J v> by forward mode must equal <J'w, v> by backward."""
     directions = _directions(trial, 3)
     moving = [index for index, direction in enumerate(directions) if direction is not None]
-    if not moving:
-        return
     outputs = trial.outputs()
     floating = [index for index, out in enumerate(outputs) if out.is_floating_point()]
+    if not moving or not floating:
+        return
 
     def function(*moved: Tensor) -> tuple[Tensor, ...]:
         given = dict(zip(moving, moved, strict=True))
@@ -164,4 +163,4 @@ def compiled(trial: Trial) -> None:
     function = torch.compile(lambda *tensors: op(*tensors, *scalars), fullgraph=True, dynamic=True, backend="aot_eager")
     with deterministic():
         found = trial.everything(lambda *args: function(*args[: len(op.tensors)]))
-        hold_equal(found, trial.everything(), "under torch.compile")
+        trial.hold_same(found, trial.everything(), "under torch.compile")

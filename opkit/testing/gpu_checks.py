@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from opkit.backends.replay import recording_after
-from opkit.testing.accuracy import hold_equal
 from opkit.testing.trial import Trial, deterministic
 
 HUGE_ELEMENTS = 2**31
@@ -42,7 +41,7 @@ def streams(trial: Trial) -> None:
         _refill(trial, other)
         found = trial.everything(grads=grads)
     torch.cuda.synchronize()
-    hold_equal(found, expected, "on a side stream")
+    other.hold_same(found, expected, "on a side stream")
 
 
 @_fresh_and_replayed
@@ -56,7 +55,7 @@ def graph(trial: Trial) -> None:
     captured.replay()  # twice, which shows scratch memory that is zeroed only once
     _refill(trial, other)
     captured.replay()
-    hold_equal(found, expected, "in a CUDA graph's replay")
+    other.hold_same(found, expected, "in a CUDA graph's replay")
 
 
 def huge(trial: Trial, repeated: Sequence[bool]) -> None:

@@ -12,7 +12,7 @@ from opkit.backends.emulator import emulator
 from opkit.backends.replay import recording_after
 from opkit.backends.torch_private import EagerMode
 from opkit.core.declare.gradients import Saving
-from opkit.testing.accuracy import Mismatch, hold_equal
+from opkit.testing.accuracy import Mismatch
 from opkit.testing.cases import laid_out
 from opkit.testing.trial import Trial, deterministic
 
@@ -139,11 +139,11 @@ def replay(trial: Trial) -> None:
             trial.check_backward()
             with deterministic():
                 other.everything()
-                hold_equal(trial.everything(), fresh, "unlike a fresh run")
+                trial.hold_same(trial.everything(), fresh, "unlike a fresh run")
                 with torch.no_grad():
                     other.outputs()
                     outputs = trial.named_outputs(trial.outputs())
-                hold_equal(outputs, {name: fresh[name] for name in outputs}, "unlike a fresh run")
+                trial.hold_same(outputs, {name: fresh[name] for name in outputs}, "unlike a fresh run")
     except Mismatch as mismatch:
         raise Mismatch(
             f"in a replay: {mismatch}\nWith replay=True, the launches may depend only on layouts and scalars."
@@ -159,7 +159,7 @@ def races(trial: Trial) -> None:
     with deterministic():
         first = trial.everything()
         with _reversed_threads(trial):
-            hold_equal(trial.everything(), first, f"a race, or atomics under deterministic algorithms: {why}")
+            trial.hold_same(trial.everything(), first, f"a race, or atomics under deterministic algorithms: {why}")
 
 
 def sanitizer(trial: Trial) -> None:

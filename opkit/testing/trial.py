@@ -1,8 +1,10 @@
 """One case made real: its tensors on a backend, the op's results there, and the formula's beside them."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +16,7 @@ from opkit.backends.selection import AUTO, EMULATOR, REFERENCE, SANITIZED
 from opkit.core.declare.declaration import Wanted
 from opkit.core.declare.gradients import wanted_gradients
 from opkit.core.op import Op
-from opkit.testing.accuracy import Mismatch, Values, hold_to_formula
+from opkit.testing.accuracy import Mismatch, Values, hold_close, hold_equal, hold_to_formula
 from opkit.testing.cases import Case, describe
 
 # What the ops run on for each of the checker's backends.
@@ -35,7 +37,9 @@ def deterministic() -> Iterator[None]:
     previous = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* is declared with deterministic=False")
+            yield
     finally:
         torch.use_deterministic_algorithms(previous[0], warn_only=previous[1])
 
@@ -122,6 +126,7 @@ class Trial:
             self.named_outputs(outputs),
             lambda dtype: self.named_outputs(self.outputs(self.op.formula, in_dtype(self.tensors, dtype))),
             self.dtype_of(outputs),
+            unbiased=self.runs_kernel,
         )
 
     def check_backward(self) -> None:
@@ -142,4 +147,23 @@ class Trial:
             found = self.op.runner.formula.gradients(in_dtype([*grads, *saved], dtype), wanted, self.scalars)
             return self.named_gradients(found)
 
-        hold_to_formula(self.named_gradients(gradients), evaluate, self.dtype_of(outputs))
+        # A kernel may take a slope as torch does, though cpu_kernel.py has a more careful form.
+        peer = None if self.op.canonical else partial(self.by_autograd, grads)
+        found, dtype = self.named_gradients(gradients), self.dtype_of(outputs)
+        hold_to_formula(found, evaluate, dtype, unbiased=self.runs_kernel, peer=peer)
+
+    def by_autograd(self, grads: Sequence[Any], dtype: torch.dtype) -> Values:
+        """The outputs of the formula's forward in `dtype`, and autograd's gradients of it."""
+        leaves = self.leaves(dtype)
+        outputs = self.outputs(self.op.formula, leaves)
+        gradients = self.gradients(outputs, in_dtype(grads, dtype), leaves)
+        return {**self.named_outputs(outputs), **self.named_gradients(gradients)}
+
+    def hold_same(self, found: Values, expected: Values, why: str) -> None:
+        """Two runs of this trial have the same bits, unless the op declares that they need not."""
+        if self.op.declaration.deterministic:
+            hold_equal(found, expected, why)
+        else:
+            outputs = [expected[name] for name in self.op.outputs]
+            evaluate = partial(self.by_autograd, self.case.upstream(outputs))
+            hold_close(found, expected, evaluate, self.dtype_of(outputs), why)

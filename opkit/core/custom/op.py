@@ -45,6 +45,8 @@ class Custom(Op):
         flops: from the sizes by name, the operations of forward and of backward, for torch's FlopCounterMode.
         replay: cuda_kernel.py's functions depend only on layouts, scalars, TF32 and deterministic mode. So what they
             launch may be recorded once and replayed, which makes a call several times cheaper for the host.
+        deterministic: False says that the last bits vary from run to run, as those of float atomics do. The kernels
+            then refuse to run under `torch.use_deterministic_algorithms(True)`.
         autocast, baseline, workloads: as for `Elementwise`.
     """
 
@@ -71,6 +73,7 @@ class Custom(Op):
         canonical: Callable[..., Any] | None = None,
         flops: Callable[[Any], tuple[int, int]] | None = None,
         replay: bool = False,
+        deterministic: bool = True,
         autocast: Autocast = None,
         baseline: Callable[..., Any] | None = None,
         workloads: Sequence[Workload] = (),
@@ -102,6 +105,7 @@ class Custom(Op):
             dtypes=tuple(dtypes),
             flops=flops,
             replay=replay,
+            deterministic=deterministic,
         )
         self.signature, self.drawn = Signature(declaration, axes or {}), drawn or {}
         self.fix_up, self.canonical = fix_up, canonical

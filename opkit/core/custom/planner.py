@@ -1,5 +1,6 @@
 """Runs cuda_kernel.py's `forward(gpu, t)` and `backward(gpu, t)`, with all that a layout decides worked out ahead."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from opkit.core.declare.declaration import Declaration, Plan, Scalars, Tensors
 from opkit.core.declare.dtypes import dtype_names
 from opkit.core.declare.layout import ALIGNMENT, Layout, strides_like
 from opkit.core.kernel.planner import Planner, zeros_plan
-from opkit.errors import InputTypeError
+from opkit.errors import InputTypeError, UsageError
 
 
 class CustomPlanner(Planner):
@@ -65,6 +66,8 @@ class CustomPlanner(Planner):
 
         def run(reads: Tensors, scalars: Scalars) -> list[Any]:
             op.runtime_scalars(scalars, gpu.real)
+            if not op.deterministic and torch.are_deterministic_algorithms_enabled():
+                _refuse_determinism(op.name)
             values = dict(zip((*op.scalars, *read_names), (*scalars, *reads), strict=False), **constant)
             for name in unused:
                 values[name] = frame.stored(name, None)
@@ -90,6 +93,14 @@ class CustomPlanner(Planner):
         if key not in self._gpus:
             self._gpus[key] = Gpu(self, self.kernels, *key)
         return self._gpus[key]
+
+
+def _refuse_determinism(name: str) -> None:
+    """As torch's own ops do when they have no deterministic form."""
+    message = f"{name} is declared with deterministic=False, but torch.use_deterministic_algorithms is on"
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise UsageError(f"{message}. Turn that off for this op, or give it warn_only=True")
+    warnings.warn(message, stacklevel=2)
 
 
 def _misplaced(op: Declaration, reads: dict[str, Any]) -> dict[str, Layout]:

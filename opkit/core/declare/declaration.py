@@ -60,6 +60,7 @@ class Declaration:
     dtypes: tuple[torch.dtype, ...] = FLOATS  # those that have kernels
     flops: Callable[[Any], tuple[int, int]] | None = None
     replay: bool = True  # its launches may be recorded once and replayed
+    deterministic: bool = True  # its kernels can give the same bits in each run
 
     def __post_init__(self) -> None:
         if problem := next(self._problems(), None):
