@@ -1,5 +1,8 @@
 """What differs between the versions of torch that opkit runs on. No other module asks for torch's version."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from opkit.backends.torch_private import exporting_by_flags
@@ -20,6 +23,18 @@ def tf32_allowed() -> bool:
     """Whether torch's fp32 products on a GPU may use TF32. From 2.9 the older flag raises if the newer one was set."""
     matmul = torch.backends.cuda.matmul
     return bool(matmul.allow_tf32 if _BEFORE_2_9 else matmul.fp32_precision == "tf32")
+
+
+@contextmanager
+def allowing_tf32() -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    name, allowed = ("allow_tf32", True) if _BEFORE_2_9 else ("fp32_precision", "tf32")
+    previous = getattr(matmul, name)
+    setattr(matmul, name, allowed)
+    try:
+        yield
+    finally:
+        setattr(matmul, name, previous)
 
 
 def guard_or_false(condition: bool | torch.SymBool) -> bool:

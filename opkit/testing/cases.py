@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opkit.core.declare.layout import dense_strides
+from opkit.testing.far import far_apart
 
 LAYOUTS = ("contiguous", "transposed", "misaligned", "gapped", "padded", "expanded", "rotated")
 
@@ -90,6 +91,8 @@ class Case(_BriefRepr):
     grad_layout: str = "contiguous"
     unused_outputs: tuple[int, ...] = ()  # these get no incoming gradient
     seed: int = 0
+    tf32: bool = False  # torch's settings during the call
+    deterministic: bool = False
 
     def values(self) -> list[Tensor | None]:
         return [drawn.values(self.seed * 64 + i) if drawn else None for i, drawn in enumerate(self.tensors)]
@@ -117,6 +120,8 @@ class Case(_BriefRepr):
 
 def laid_out(values: Tensor, layout: str, device: str | torch.device) -> Tensor:
     """A copy with the strides that `layout` names. Its storage ends at its last value, and any gap holds NaN."""
+    if layout.startswith("far"):
+        return far_apart(values, int(layout.removeprefix("far")))
     shape, rank = list(values.shape), values.dim()
     order, padded = list(reversed(range(rank))), list(shape)
     if layout == "transposed":
@@ -148,4 +153,5 @@ def describe(names: Sequence[str], tensors: Sequence[Tensor | None], case: Case)
             f"{name}{values} ({str(tensor.dtype).removeprefix('torch.')}, shape {tuple(tensor.shape)}{strides})"
         )
     parts += [f"{name} = {value!r}" for name, value in zip(names[len(tensors) :], case.scalars, strict=True)]
+    parts += ["TF32 allowed"] * case.tf32 + ["deterministic algorithms"] * case.deterministic
     return "; ".join(parts)

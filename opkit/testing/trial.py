@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from opkit.backends.device import launch_counts
-from opkit.backends.selection import AUTO, EMULATOR, REFERENCE, SANITIZED
+from opkit.backends.selection import AUTO, BACKENDS
+from opkit.backends.torch_versions import allowing_tf32
 from opkit.core.declare.declaration import Wanted
 from opkit.core.declare.gradients import wanted_gradients
 from opkit.core.op import Op
 from opkit.testing.accuracy import Mismatch, Values, hold_close, hold_equal, hold_to_formula
 from opkit.testing.cases import Case, describe
 
-# What the ops run on for each of the checker's backends.
-SETTINGS = {"reference": REFERENCE, "emulator": EMULATOR, "sanitized": SANITIZED, "cuda": AUTO}
+# What the ops run on for each of the checker's backends, posed ones such as "sanitized:90" included.
+SETTINGS = BACKENDS | {"cuda": AUTO}
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
@@ -42,6 +43,12 @@ def deterministic() -> Iterator[None]:
             yield
     finally:
         torch.use_deterministic_algorithms(previous[0], warn_only=previous[1])
+
+
+@contextmanager
+def torch_settings(case: Case) -> Iterator[None]:
+    with deterministic() if case.deterministic else nullcontext(), allowing_tf32() if case.tf32 else nullcontext():
+        yield
 
 
 class Trial:
