@@ -104,7 +104,7 @@ class CudaDevice(Device):
         properties: Any = torch.cuda.get_device_properties(index)
         self.limits = Limits(target.arch, properties.multi_processor_count, properties.shared_memory_per_block_optin)
         # By identity: after an edit of op.cu, the folder is loaded into equal but new units.
-        self._modules: dict[int, tuple[Unit, Any]] = {}
+        self._modules: dict[int, tuple[Artifact, Any]] = {}
         # Each keeps its module loaded. A RawModule does not: that is left to a memo, which CuPy clears at exit.
         self._functions: dict[int, Any] = {}
         self._lock = threading.Lock()
@@ -119,15 +119,17 @@ class CudaDevice(Device):
             self._cupy.cuda.runtime.setDevice(self._index)
             yield
 
-    def _module(self, unit: Unit) -> Any:
+    def _function(self, unit: Unit, symbol: str) -> Any:
         if id(unit) not in self._modules:
             if self.limits.arch < unit.min_arch:
                 raise ToolchainError(
                     f"{unit.op} needs a GPU of compute capability {unit.min_arch / 10} or more, "
                     f"and cuda:{self._index} has {self.limits.arch / 10}; {_REFERENCE_HINT}"
                 )
-            self._modules[id(unit)] = unit, self._load(build([unit], self._target)[0])
-        return self._modules[id(unit)][1]
+            (built,) = build([unit], self._target)
+            self._modules[id(unit)] = built, self._load(built)  # the artifact keeps the unit, and so its id
+        artifact, module = self._modules[id(unit)]
+        return module.get_function(artifact.mangled.get(symbol, symbol))
 
     def _load(self, artifact: Artifact) -> Any:
         module = self._cupy.RawModule(path=str(artifact.path))
@@ -144,7 +146,7 @@ class CudaDevice(Device):
     def _launcher(self, unit: Unit, symbol: str, packer: Struct, grid: Dim3, block: Dim3, shared: int) -> Launcher:
         where = f"{unit.op}: {symbol}"
         with self._lock, self._current():
-            kernel = self._module(unit).get_function(symbol)
+            kernel = self._function(unit, symbol)
             self._make_room(where, kernel, block, shared)
             self._functions[kernel.kernel.ptr] = kernel.kernel
             geometry = (kernel.kernel.ptr, *grid, *block, shared)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from opkit.build.cache import Cache, digest
@@ -9,7 +10,7 @@ from opkit.build.diagnostics import combine, explain
 from opkit.build.graph import Outcome, run_graph, write_graph
 from opkit.build.plan import Job, plan
 from opkit.build.prebuilt import Misfit, Prebuilt, find_prebuilt
-from opkit.build.ptx import Kernels, check_entries, parse_kernels
+from opkit.build.ptx import Kernels, check_entries, parse_kernels, without_pointers
 from opkit.build.sources import Reader
 from opkit.build.target import Target
 from opkit.build.unit import Artifact, Unit
@@ -95,6 +96,8 @@ class _Build:
             return
         kernels = parse_kernels(outcome.read("out.ptx"))
         code = (outcome.folder / f"out{job.suffix}").read_bytes()
+        if unit.epilogue and job.suffix == ".ptx":
+            code = without_pointers(code)
         path = self.cache.store(unit.stem, job.key, job.suffix, code, kernels)
         self._accept(Artifact(unit, path, job.arch, True, job.snapshot.content_hash()), kernels)
 
@@ -108,8 +111,7 @@ class _Build:
 
     def _accept(self, artifact: Artifact, kernels: Kernels) -> None:
         try:
-            check_entries(artifact.unit, kernels)
-            self.results[artifact.unit] = artifact
+            self.results[artifact.unit] = replace(artifact, mangled=check_entries(artifact.unit, kernels))
         except BuildError as error:
             self._fail(artifact.unit, error)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from opkit.build.graph import Outcome
+from opkit.build.headers import install_command
 from opkit.build.ptx import MismatchError
 from opkit.build.sources import GENERATED
 from opkit.build.unit import INCLUDE_DIR
@@ -23,6 +24,24 @@ _EDG_STEP = re.compile(
     r" +detected during:| +(?:detected during )?instantiation of .* at line (?P<line>\d+)(?: of (?P<file>.*))?"
     r"| +\[ \d+ instantiation contexts? not shown \]"
 )
+_MISSING_HEADER = re.compile(r'(?:cannot|could not) open source file "(.*?)"|fatal error: (\S+): No such file')
+# What goes wrong when a kernel is brought in from elsewhere.
+_HINTS = (
+    (r'"half" is ambiguous', "CUDA and opkit both have a `half`. Write __half or opkit::half."),
+    (
+        r"(?:conversion|operator|constructor|operand types).*opkit::(?:half|bfloat16|config::Storage)",
+        "opkit's 16-bit types have no arithmetic and no casts. Use opkit::widen and opkit::narrow, "
+        "or config::CudaStorage from <opkit/cuda_types.cuh>, which is __half or __nv_bfloat16.",
+    ),
+    (
+        r'identifier "(?:u?int\d+_t|INFINITY|NAN|M_[A-Z0-9_]+|(?:FLT|DBL|U?INT)_[A-Z]+)" is undefined',
+        "NVRTC includes no header by itself. Add <cstdint>, <cmath>, <cfloat> or <climits>.",
+    ),
+    (
+        r'open source file "(?:torch/|ATen/|c10/|iostream|vector|string")|"cuda(?:Stream_t|Error_t|Malloc)" is undefined',
+        "op.cu holds only device code. Remove the host code and its headers, and launch from cuda_kernel.py.",
+    ),
+)
 
 
 def explain(outcome: Outcome) -> BuildError:
@@ -33,9 +52,14 @@ def explain(outcome: Outcome) -> BuildError:
     log = _EDG_WARNING.sub("", _EDG_PLACE.sub(r"\1:\2: ", log))
     if re.search(r"(gcc|g\+\+): No such file|unsupported GNU version", log):
         return ToolchainError(f"nvcc needs a g++ that it supports. Install one, or use NVRTC.\n{log.strip()}")
+    missing = _MISSING_HEADER.search(log)
+    if missing and (command := install_command(missing[1] or missing[2], outcome.job.cuda)):
+        header = missing[1] or missing[2]
+        return ToolchainError(f"{unit.op} needs CUDA's header {header}, which was not found. Install it with: {command}")
     lines = _condensed(log) or ["the compiler ended with no message; it may have run out of memory"]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"... and {len(lines) - _MOST_LINES} more lines"]
+    lines += [f"hint: {hint}" for pattern, hint in _HINTS if re.search(pattern, log)]
     variant = f" (variant {unit.variant})" if unit.variant else ""
     return BuildError("\n".join([f"{unit.op} does not compile{variant}:", *lines]))
 

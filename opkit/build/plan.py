@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkit.build.cache import digest
+from opkit.build.headers import headers_identity, nvrtc_folders
 from opkit.build.sources import Snapshot
-from opkit.build.target import Target, choose_code, default_compiler
+from opkit.build.target import Target, Version, choose_code, default_compiler
 from opkit.build.toolchain import find_compiler
 from opkit.build.unit import Unit
 
@@ -25,6 +26,7 @@ class Job:
     arch: str
     suffix: str
     key: str
+    cuda: Version = (0, 0)  # the compiler's
 
 
 def plan(unit: Unit, snapshot: Snapshot, target: Target) -> Job:
@@ -38,15 +40,22 @@ def plan(unit: Unit, snapshot: Snapshot, target: Target) -> Job:
     outputs = ["out.ptx", "out.cubin"] if suffix == ".cubin" else ["out.ptx"]
     flags += (f"-arch={'sm' if suffix == '.cubin' else 'compute'}_{arch}",)
     commands: list[Command]
+    identity, folders = compiler.identity, list(compiler.include_dirs)
+    if snapshot.has_outside_headers():
+        if target.compiler == "nvrtc":
+            folders = nvrtc_folders(folders)
+            identity += headers_identity(*folders)
+        else:
+            flags += ("--expt-relaxed-constexpr",)  # for std::min and std::numeric_limits in device code
     if target.compiler == "nvrtc":
-        includes = (f"-I{folder}" for folder in compiler.include_dirs)
+        includes = (f"-I{folder}" for folder in folders)
         # Without -default-device NVRTC takes a generic lambda in device code for a host function.
         commands = [(*compiler.command, main, *outputs, "--", *flags, "-default-device", "-I.", *includes)]
     else:
         commands = [(*compiler.command, main, *flags, f"-{out.removeprefix('out.')}", "-o", out) for out in outputs]
     # Paths count, because assertions and the emulator's reports quote them.
     texts = (part for file in snapshot.files for part in (file.path, file.text, repr(file.links)))
-    return Job(unit, snapshot, main, tuple(commands), arch, suffix, job_key(compiler.identity, commands, *texts))
+    return Job(unit, snapshot, main, tuple(commands), arch, suffix, job_key(identity, commands, *texts), compiler.cuda)
 
 
 def job_key(compiler: str, commands: Sequence[Command], *texts: str | bytes) -> str:

@@ -8,10 +8,13 @@ from opkit.build.unit import Entry, Unit
 from opkit.errors import BuildError
 
 # Each kernel's parameters, as (kind, size, alignment). The kind is "int", "float", or "bytes" where PTX does not tell.
+# A kernel that `instantiation` asked for is listed a second time, as "symbol=mangled name".
 Kernels = dict[str, list[tuple[str, int, int]]]
 
 _ENTRY = re.compile(r"^[ \t]*(?:\.\w+\s+)?\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?", re.MULTILINE)
 _PARAM = re.compile(r"\.param\s+(?:\.align\s+(\d+)\s+)?\.([usfb])(\d+)[^,\[]*(?:\[(\d+)\])?")
+_POINTER = "opkit_entry_"
+_POINTER_LINE = re.compile(rf"^.*\b{_POINTER}(\w+) = (?:generic\()?([\w$]+)\)?;$", re.MULTILINE)
 _KINDS = {"u": "int", "s": "int", "f": "float", "b": "bytes"}
 
 
@@ -23,14 +26,26 @@ class MismatchError(BuildError):
         self.place = place
 
 
+def instantiation(entry: Entry) -> str:
+    """C++ that has the compiler emit the kernel `entry.name`, and tell its mangled name. nvcc has no other way."""
+    return f'extern "C" {{ __device__ auto {_POINTER}{entry.symbol} = &{entry.name}; }}\n'
+
+
+def without_pointers(ptx: bytes) -> bytes:
+    """Only `parse_kernels` needs the variables of `instantiation`, so they become comments."""
+    return re.sub(_POINTER_LINE.pattern.encode(), rb"// \g<0>", ptx, flags=re.MULTILINE)
+
+
 def parse_kernels(ptx: str) -> Kernels:
-    return {
+    kernels = {
         name: [
             (_KINDS[letter], int(bits) // 8 * int(count or 1), int(align or int(bits) // 8))
             for align, letter, bits, count in _PARAM.findall(params)
         ]
         for name, params in _ENTRY.findall(ptx)
     }
+    pointers = _POINTER_LINE.findall(ptx) if _POINTER in ptx else []
+    return kernels | {f"{symbol}={name}": kernels[name] for symbol, name in pointers if name in kernels}
 
 
 def ptx_version(ptx: str) -> Version:
@@ -46,19 +61,40 @@ def driver_needed(version: Version) -> Version:
     return major + 4, minor + 1 if major == 8 and minor >= 6 else minor  # CUDA 12.5 and 12.6 share PTX 8.5
 
 
-def check_entries(unit: Unit, kernels: Kernels) -> None:
+def check_entries(unit: Unit, kernels: Kernels) -> dict[str, str]:
+    """Returns the name in the PTX of each entry that has another than its symbol."""
+    mangled = {}
     for entry in unit.entries:
-        if entry.symbol not in kernels:
-            raise missing_symbol(unit, entry, kernels)
-        if problem := _params_problem(entry, kernels[entry.symbol]):
-            raise _mismatch(unit, entry, f"{entry.symbol} in {unit.source} {problem}")
+        name = shown = entry.symbol
+        if name not in kernels:
+            name = mangled[entry.symbol] = _other_name(unit, entry, kernels)
+            shown = entry.name
+        if problem := _params_problem(entry, kernels[name]):
+            raise _mismatch(unit, entry, f"{shown} in {unit.source} {problem}")
+    return mangled
+
+
+def _other_name(unit: Unit, entry: Entry, kernels: Collection[str]) -> str:
+    found = [name.partition("=")[2] for name in kernels if name.startswith(f"{entry.symbol}=")]
+    if entry.name.isidentifier():  # a function outside any namespace: extern "C", C++ or static, but no template
+        plain = re.compile(rf"{entry.name}$|_ZL?{len(entry.name)}{entry.name}(?!I)")
+        found = list(filter(plain.match, kernels))
+    if len(found) > 1:
+        raise _mismatch(unit, entry, f"{unit.source} has {len(found)} kernels named {entry.name}. Rename all but one.")
+    if not found:
+        raise missing_symbol(unit, entry, [name for name in kernels if "=" not in name])
+    return found[0]
 
 
 def missing_symbol(unit: Unit, entry: Entry, existing: Collection[str]) -> MismatchError:
     mangled = f"{len(entry.symbol)}{entry.symbol}"
     if any(name.startswith("_Z") and mangled in name for name in existing):
         return mangled_symbol(unit, entry)
+    if entry.name and not entry.name.isidentifier():
+        return _mismatch(unit, entry, f"{entry.name} in {unit.source} is not a __global__ function")
     others = f"Its kernels are: {', '.join(sorted(existing))}" if existing else "It has no __global__ function."
+    if entry.name:
+        others += f'\nName a template with its arguments, as in "{entry.name}<float>", and any kernel with its namespace.'
     return _mismatch(unit, entry, f"{unit.source} has no kernel named {entry.symbol}. {others}")
 
 

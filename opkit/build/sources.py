@@ -41,6 +41,10 @@ class Snapshot:
         """A hash that depends neither on where the files are nor on their line endings."""
         return digest(*(_text_hash(file.text) + repr(file.links) for file in self.files))
 
+    def has_outside_headers(self) -> bool:
+        """Whether it includes a header that the compiler must find."""
+        return any(spelling not in file.links for file in self.files for spelling in _includes(file.text))
+
     def write(self, folder: Path, main: str) -> list[str]:
         """Write the translation unit `main` into `folder`, and return the names of the headers written beside it."""
         folder.mkdir()
@@ -64,6 +68,8 @@ class Reader:
             raise BuildError(f"{unit.op}: {source} does not exist")
         search = [str(INCLUDE_DIR), os.path.dirname(source)]
         files = [SourceFile(GENERATED, unit.prelude.encode(errors="surrogateescape")), SourceFile(source, text)]
+        if unit.epilogue:
+            files.append(SourceFile(GENERATED, unit.epilogue.encode(errors="surrogateescape")))
         snapshot = Snapshot(files, roots=len(files))
 
         places = {source: 1}

@@ -1,6 +1,7 @@
 """The plain data that describes one compilation."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -22,11 +23,12 @@ class Param:
 
 @dataclass(frozen=True)
 class Entry:
-    """An `extern "C"` kernel that the compiled unit must hold."""
+    """A kernel that the compiled unit must hold, by default as an `extern "C"` function named `symbol`."""
 
     symbol: str
     params: tuple[Param, ...]
     declared_at: str = ""  # "path:line" of the declaration, for errors
+    name: str = ""  # its C++ name, such as "scale<float, 128>", for a kernel that may have no such symbol
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Unit:
     entries: tuple[Entry, ...]
     min_arch: int = 75
     exact_arch: str | None = None  # such as "90a": the only target that this variant builds for
+    epilogue: str = ""  # generated C++ that is compiled after the source
 
     @property
     def stem(self) -> str:
@@ -56,3 +59,4 @@ class Artifact:
     arch: str  # such as "80" or "90a"
     fresh: bool  # compiled by this call, rather than found in the cache or prebuilt
     source_hash: str = ""  # of the text that was compiled, wherever it lay
+    mangled: Mapping[str, str] = field(default_factory=dict, compare=False)  # the file's name for a symbol, if it differs

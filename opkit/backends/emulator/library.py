@@ -137,6 +137,7 @@ class Module:
 
     def __init__(self, artifact: Artifact) -> None:
         self.op, self.variant, self.arch = artifact.unit.op, artifact.unit.variant, artifact.arch
+        self.mangled = artifact.mangled
         self.handle, self._kernels, self._lock = c_void_p(), dict[str, Kernel](), threading.Lock()
         _require_done(_runtime().opkit_load(artifact.path.read_bytes(), byref(self.handle)), self.op, "loading failed in")
         weakref.finalize(self, _runtime().opkit_unload, self.handle).atexit = False  # another thread may be running it
@@ -151,7 +152,8 @@ class Module:
 class Kernel:
     def __init__(self, module: Module, symbol: str) -> None:
         self.module, self.symbol, facts = module, symbol, _Facts()
-        _require_done(_runtime().opkit_link(module.handle, symbol.encode(), byref(facts)), module.op, "loading failed in")
+        name = module.mangled.get(symbol, symbol)
+        _require_done(_runtime().opkit_link(module.handle, name.encode(), byref(facts)), module.op, "loading failed in")
         self._program = c_void_p(facts.program)
         self.static_shared: int = facts.static_shared
         self.most_threads: int = facts.most_threads

@@ -1,11 +1,14 @@
 """What a custom op's cuda_kernel.py declares, and the compilations that follow from it."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from opkit.build.cache import digest
+from opkit.build.ptx import instantiation
 from opkit.build.unit import Entry, Unit
 from opkit.core.custom.parameters import Parameter
 from opkit.core.declare.domains import Choice
@@ -39,7 +42,8 @@ class Kernels:
         if not isinstance(self.parameters, Mapping) or not all(map(_is_declaration, self.parameters.items())):
             raise self._error("KERNELS", 'KERNELS must map each symbol to its parameters, as in {"x": view(2)}')
         for direction in directions:
-            if (symbol := source.symbol(direction.upper())) not in self.parameters:
+            symbol = getattr(source.cuda, direction.upper(), None)
+            if (symbol if _is_kernel_name(symbol) else source.symbol(direction.upper())) not in self.parameters:
                 raise self._error("KERNELS", f"KERNELS does not declare {symbol}, the {direction.upper()} kernel")
             if not callable(getattr(source.cuda, direction, None)):
                 raise FolderError(f"{source.cuda.__file__} does not define {direction}(gpu, t)")
@@ -77,11 +81,13 @@ class Kernels:
                 entry_name(symbol, dtype),
                 tuple(parameter.param(label, dtype) for label, parameter in parameters.items()),
                 source.declared_at("KERNELS"),
+                symbol,
             )
             for symbol, parameters in self.parameters.items()
             if variant.holds(symbol)
         ]
-        omitted = [f"#define OPKIT_OMIT_{s} ~, OPKIT_OMITTED\n" for s in self.parameters if not variant.holds(s)]
+        left_out = [symbol for symbol in self.parameters if symbol.isidentifier() and not variant.holds(symbol)]
+        omitted = [f"#define OPKIT_OMIT_{symbol} ~, OPKIT_OMITTED\n" for symbol in left_out]
         constants = f"namespace variant {{\n{abi.constants(**variant.constants)}}}\n"
         constants += "".join(f"#define OPKIT_VARIANT_{key} {int(value)}\n" for key, value in variant.constants.items())
         return Unit(
@@ -93,14 +99,36 @@ class Kernels:
             entries=tuple(entries),
             min_arch=variant.min_arch,
             exact_arch=variant.exact_arch,
+            epilogue=self._epilogue([entry for entry in entries if not entry.name.isidentifier()]),
         )
+
+    def _epilogue(self, entries: Sequence[Entry]) -> str:
+        """Instantiates the kernels that C++ expressions name. An error in one points at its line of cuda_kernel.py."""
+        if not entries:
+            return ""
+        text = "#include <opkit/cuda_types.cuh>\n" if any("CudaStorage" in entry.name for entry in entries) else ""
+        text += "namespace opkit_entries {\nnamespace config = opkit::config;\n"
+        for entry in entries:
+            spelt_at = self._source.declared_at(f"(?=.*{re.escape(entry.name)})")
+            path, _, line = (spelt_at if spelt_at[-1].isdigit() else entry.declared_at).rpartition(":")
+            text += f"#line {line if line.isdigit() else 1} {json.dumps(path or line, ensure_ascii=False)}\n"
+            text += instantiation(entry)
+        return text + "}\n"
 
 
 def entry_name(symbol: str, dtype: torch.dtype) -> str:
+    if not symbol.isidentifier():  # the digest keeps "f<1>" and "f<-1>" apart
+        symbol = "_".join([*re.findall(r"\w+", symbol), digest(symbol)[:6]])
     return f"{symbol}_{DTYPES[dtype].name}"
+
+
+def _is_kernel_name(name: object) -> bool:
+    """An identifier, with any namespaces and template arguments."""
+    pattern = r"(::)?([A-Za-z_]\w*::)*[A-Za-z_]\w*(<[^\n;{}#]*>)?"
+    return isinstance(name, str) and name.isascii() and re.fullmatch(pattern, name) is not None
 
 
 def _is_declaration(item: tuple[object, object]) -> bool:
     symbol, parameters = item
-    named = isinstance(symbol, str) and symbol.isascii() and symbol.isidentifier()
+    named = _is_kernel_name(symbol)
     return named and isinstance(parameters, Mapping) and all(isinstance(p, Parameter) for p in parameters.values())
