@@ -8,7 +8,8 @@ at the originals.
 import codecs
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -23,6 +24,18 @@ GENERATED = "opkit-generated"
 _INCLUDE = re.compile(rb'(^[ \t]*#[ \t]*include[ \t]*|__has_include[ \t]*\([ \t]*)("[^"\n]+"|<[^>\n]+>)', re.MULTILINE)
 _COMPUTED_INCLUDE = re.compile(rb"^[ \t]*#[ \t]*include(?=[ \t]+[A-Za-z_])", re.MULTILINE)
 _LINE_DIRECTIVE = re.compile(rb"^#line .*$", re.MULTILINE)
+
+_substitutes: dict[str, bytes] = {}
+
+
+@contextmanager
+def substituted(path: str, text: bytes) -> Iterator[None]:
+    """Every build in this process takes `text` for the file at `path`, which is spelt as in a snapshot."""
+    _substitutes[path] = text
+    try:
+        yield
+    finally:
+        del _substitutes[path]
 
 
 @dataclass
@@ -59,7 +72,7 @@ class Reader:
     """Takes snapshots. It reads each file once, so all the units of a build see the same text."""
 
     def __init__(self) -> None:
-        self._texts: dict[str, bytes | None] = {}
+        self._texts: dict[str, bytes | None] = dict(_substitutes)
 
     def snapshot(self, unit: Unit) -> Snapshot:
         source = os.path.abspath(unit.source)

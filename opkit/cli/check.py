@@ -2,11 +2,14 @@
 
 import argparse
 import os
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from opkit.build.cache import write_atomically
 from opkit.errors import UsageError
-from opkit.testing import check
+from opkit.testing import check, mutate
+from opkit.testing.mutation import MUTANTS
 from opkit.testing.results import BACKENDS
 from opkit.testing.runner import TIME_LIMIT_S
 
@@ -21,12 +24,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-k", dest="text", metavar="TEXT", help="only the checks whose 'OP BACKEND CHECK' holds TEXT")
     add("-j", "--jobs", type=int, metavar="N", help="workers to run at once (default: one a core, up to 12)")
     add("--time-limit", type=float, default=TIME_LIMIT_S, metavar="S", help="for one case (default: %(default)g s)")
+    add("--mutate", action="store_true", help="make small changes to op.cu, and list those that no check notices")
+    add("--mutants", type=int, metavar="N", help=f"the most changes that --mutate tries in an op (default: {MUTANTS})")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.json:
         _require_writable(args.json.resolve())
-    report = check(
+    if args.mutants is not None and not args.mutate:
+        raise UsageError("--mutants needs --mutate")
+    command: Any = partial(mutate, mutants=MUTANTS if args.mutants is None else args.mutants) if args.mutate else check
+    report = command(
         *args.ops,
         seed=args.seed,
         deep=args.deep,

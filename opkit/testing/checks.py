@@ -37,6 +37,8 @@ _DEEP_FACTOR = 15
 class Effort:
     seed: int = 0
     deep: bool = False
+    shrink: bool = True  # whether a failure is worth making smaller
+    glance: bool = False  # the usual case alone
 
 
 class Failure(Exception):
@@ -114,6 +116,9 @@ class _OnCases(Check):
             wish = replace(wish, dtypes=(torch.bfloat16,))
         if backend != "reference":
             wish = _with_kernels(wish, folder.op)
+        if effort.glance:
+            announce(self._reproduce(folder, backend, usual := inputs.usual(wish)))
+            return self.run_case(folder, backend, usual)
         failures: list[Failure] = []
 
         def attempt(case: Case) -> None:
@@ -182,7 +187,7 @@ def _explore(attempt: Callable[[Case], None], cases: st.SearchStrategy[Case], dr
         database=None,
         deadline=None,
         derandomize=False,
-        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink)[: 1 + effort.shrink],
         suppress_health_check=list(hypothesis.HealthCheck),
         report_multiple_bugs=False,
         verbosity=hypothesis.Verbosity.quiet,

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from opkit.build.cache import cache_dir
 from opkit.errors import OpkitError, ToolchainError, UsageError
@@ -17,6 +18,8 @@ from opkit.testing.gpu_slots import gpu_slot
 from opkit.testing.jobs import Answer
 from opkit.testing.results import Result
 from opkit.worker import Worker, WorkerLostError
+
+T = TypeVar("T")
 
 TIME_LIMIT_S = 60.0
 
@@ -95,6 +98,11 @@ class Runner:
         printed = _last_lines(self._take_output()) if answer.status == "failed" else ""
         found = answer.status, answer.message, answer.case, answer.reproduce
         return Result(path.name, backend, check, *found, printed, answer.launches, seconds)
+
+    def ask(self, backend: str, job: Callable[..., T], *args: object) -> T:
+        """The result of any job in the backend's worker. It may raise WorkerLostError."""
+        self.check_names(backend)  # a new worker's imports do not count against the limit
+        return self._worker(backend).call(job, *args, patience_s=self._settings.time_limit)
 
     def _call(self, path: Path, backend: str, limit: float, job: Callable[..., Answer], *args: object) -> Answer:
         try:

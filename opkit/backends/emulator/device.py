@@ -24,6 +24,8 @@ STALL_S = 120.0
 
 _settings = SimpleNamespace(reversed=False, seconds=None, launched=None)  # of every emulator in the process
 
+longest_launches: dict[str, float] = {}  # by op, in seconds of CPU time
+
 # By the unit's identity: after an edit of op.cu, a new Unit is equal to the old one.
 _modules: dict[tuple[int, int], Module] = {}
 
@@ -97,8 +99,9 @@ class Emulator(Device):
             if _settings.launched is not None:
                 _settings.launched.add(kernel)
             setup = Setup(grid, block, shared, multiprocessors, self.checked, _settings.reversed)
-            memory = watching.Memory(values)
+            memory, start = watching.Memory(values), time.thread_time()
             memory.note_doubts(symbol, kernel.run(setup, packer.pack(*values), memory.regions, _timekeeper()))
+            longest_launches[unit.op] = max(longest_launches.get(unit.op, 0.0), time.thread_time() - start)
 
         return launch
 
