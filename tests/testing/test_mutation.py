@@ -1,6 +1,8 @@
 """`opkit check --mutate`, on an op with one small variant."""
 
 import json
+import shutil
+from collections import Counter
 
 import pytest
 
@@ -14,12 +16,13 @@ FILES = {
     "mod.py": """
 import torch
 from opkit.core import Custom, reals, shaped
+from . import cpu_kernel
 
 _op = Custom(
     __file__,
     tensors={"x": shaped("N", values=reals(-9.0, 9.0))},
     outputs={"y": shaped("N")},
-    backward=lambda grad_y, x: grad_y * (x > 0),
+    backward=cpu_kernel.backward,
     dtypes=[torch.float32],
     drawn={"N": [5, 40]},
 )
@@ -27,7 +30,7 @@ _op = Custom(
 def ramp(x):
     return _op(x)
 """,
-    "cpu_kernel.py": "def forward(x):\n    return x.relu()\n",
+    "cpu_kernel.py": "def forward(x):\n    return x.clamp(min=1)\n\ndef backward(grad_y, x):\n    return grad_y * (x > 1)\n",
     "cuda_kernel.py": """
 from opkit.core.custom import int64, view
 
@@ -45,7 +48,7 @@ OPKIT_KERNEL(ramp_forward)(opkit::View<const float, 1> x, opkit::View<float, 1> 
 }
 """,
     "ramp.cuh": """#define EACH(i) for (opkit::int64 i = threadIdx.x; i < n; i += 32)
-__device__ float ramp(float x) { return x < 0 ? 0 : x; }
+__device__ float ramp(float x) { return x < 1 ? 1 : x; }
 """,
 }
 
@@ -69,41 +72,38 @@ def test_each_fate(ramp, tmp_path):
         return mutation_jobs.judge(gauntlet, str(ramp / "ramp.cuh"), FILES["ramp.cuh"].replace(old, new), print)
 
     usual_cache = cache_dir()
-    assert judged("? 0", "? 1")[:2] == ("caught", "emulator forward")
+    assert judged("? 1", "? 2")[:2] == ("caught", "emulator forward")
     assert judged("i += 32", "i += 64")[:2] == ("caught", "emulator forward")  # not by the usual input
-    assert judged("i += 32", "i += 31")[:2] == ("caught", "sanitized sanitizer")
+    assert judged("i += 32", "atomicAdd((float*)&x(i), 0.f), i += 32")[:2] == ("caught", "sanitized sanitizer")
     assert "time limit of 0.3 s" in judged("i += 32", "i += 32, y(0) += 1, i %= n")[2]
-    assert judged("x < 0", "x <= 0") == ("survived", "", "")
-    assert judged("x < 0 ?", "\n(x < 1 - 1) ?") == ("unchanged", "", "")
-    fate, _, message = judged("? 0", "? z")
+    assert judged("x < 1", "x <= 1") == ("survived", "", "")
+    assert judged("x < 1 ?", "\n(x < 3 - 2) ?") == ("unchanged", "", "")
+    fate, _, message = judged("? 1", "? z")
     assert fate == "uncompiled" and "ramp.cuh:2" in message
     assert cache_dir() == usual_cache and list(gauntlet.cache.glob("ramp*.ptx"))
 
 
 @pytest.mark.slow
-def test_the_command_lists_survivors_and_leaves_the_folder_alone(ramp, tmp_path, capsys):
+def test_the_command_lists_survivors_and_leaves_the_folder_alone(ramp, tmp_path, capsys, edit):
     def state():
         return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in ramp.iterdir()}, ramp.stat().st_mtime_ns
 
+    wrong = shutil.copytree(ramp, tmp_path / "wrong" / "ramp")
+    edit(wrong / "ramp.cuh", "? 1", "? 2")
     before, out = state(), tmp_path / "mutants.json"
     options = ["--mutants", "5", "-j", "1", "-k", "emulator forward", "--json", str(out)]
-    assert main(["check", "--mutate", str(ramp), *options]) == 1
+    assert main(["check", "--mutate", str(ramp), str(wrong), *options]) == 1
     assert state() == before
     document, printed = json.loads(out.read_text()), capsys.readouterr().out
-    (op,) = document["ops"]
+    op, unfit = document["ops"]
     assert (document["format"], document["status"], op["original"]["status"]) == ("opkit-mutate", "failed", "passed")
-    assert sorted(each["status"] for each in op["mutants"]) == ["caught"] * 4 + ["survived"]
-    line = "__device__ float ramp(float x) {{ return x {} 0 ? 0 : x; }}"
+    fates = Counter(each["status"] for each in op["mutants"])
+    assert (fates["caught"], fates["survived"]) == (4, 1) and fates["uncompiled"]  # those take no place
+    line = "__device__ float ramp(float x) {{ return x {} 1 ? 1 : x; }}"
     assert f"SURVIVED {ramp}/ramp.cuh:2 (comparison)\n  - {line.format('<')}\n  + {line.format('<=')}\n" in printed
     assert printed.count("caught by emulator forward") == 4
-
-
-@pytest.mark.slow
-def test_an_op_that_fails_is_not_mutated(ramp, edit):
-    edit(ramp / "ramp.cuh", "? 0", "? 1")
-    report = mutate(ramp, select="emulator forward", jobs=1)
-    assert not report and report.status == "failed" and not report.mutants
-    assert "FAILED ramp, backend emulator, check forward" in str(report) and "must pass first" in str(report)
+    assert (unfit["status"], unfit["mutants"]) == ("failed", [])
+    assert "is 2.0, and should be 1.0" in printed and "the unchanged op must pass first" in printed
 
 
 @pytest.mark.parametrize(
