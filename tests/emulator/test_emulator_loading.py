@@ -1,8 +1,8 @@
 """Building and loading units, passing arguments, and launching from threads and forks."""
 
 import os
-import subprocess
-import sys
+import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,10 +11,14 @@ from struct import Struct
 import pytest
 import torch
 
-from opkit.backends.device import launch_counts
+import opkit
+from opkit.backends.device import POSED_SHARED_BYTES, launch_counts
 from opkit.backends.emulator import emulator
-from opkit.build import Entry, Param, Unit
-from opkit.errors import BuildError, NotEmulatedError
+from opkit.backends.emulator.library import TAKEN, Module, Setup
+from opkit.backends.emulator.watching import Memory
+from opkit.backends.replay import address
+from opkit.build import Entry, Param, Target, Unit, build
+from opkit.errors import BuildError, LaunchError, NotEmulatedError, UsageError
 
 SOURCE = """
 KERNEL rotate(int* out, int base) {
@@ -23,8 +27,9 @@ KERNEL rotate(int* out, int base) {
   __syncthreads();
   out[threadIdx.x] = values[(threadIdx.x + 1) % 64];
 }
-KERNEL hold(volatile int* flags) { for (flags[0] = 1; !flags[1];) __syncthreads(); }
-KERNEL greet() { printf("thread %d\\n", threadIdx.x); }
+KERNEL hold(volatile int* flags) { for (flags[0] = 1; !flags[1];) ++flags[2]; }
+KERNEL halve(float* out, float x) { *out = x / 2; }
+KERNEL greet() { printf("%s %d: %5.2f%% %llx\\n", "thread", threadIdx.x, 0.5f, 1ll << 40); }
 """
 ONE = (1, 1, 1)
 POINTER = Param("out", "int", 8, 8)
@@ -45,21 +50,21 @@ def test_arguments_are_unpacked_at_natural_alignment(tmp_path):
     unit = Unit("bare", "bare", "", tmp_path / "op.cu", "", (Entry("k", tuple(Param("p", *p) for p in layout)),))
     out = torch.zeros(6, dtype=torch.float64)
     launch = emulator().launcher(unit, "k", Struct("?Qh6xi2qf12x4f"), ONE, ONE)
-    launch(True, out.data_ptr(), -3, 2, 0, 2**40, 0.5, 0, 0, 0, 7)
+    launch(True, address(out), -3, 2, 0, 2**40, 0.5, 0, 0, 0, 7)
     assert out.tolist() == [1, -3, 2, 2**40, 0.5, 7]
 
 
 @pytest.mark.parametrize(
     ("params", "codes", "message"),
     [
-        ((POINTER,), "Q", r"takes 2 parameters in op.cu, but is given 1 \(out\)"),
-        ((POINTER, Param("base", "int", 8, 8)), "Qq", r"2 \(base\) is an integer or pointer of 4 bytes .* 8 bytes"),
-        ((POINTER, Param("base", "float", 4, 4)), "Qf", r"2 \(base\) .* given as a float of 4 bytes"),
+        ((POINTER,), "Q", r"takes 2 parameters, but is declared with 1 \(out\)"),
+        ((POINTER, Param("base", "int", 8, 8)), "Qq", r"int32 as parameter 2 \(base\), which is declared as int64"),
+        ((POINTER, Param("base", "float", 4, 4)), "Qf", r"2 \(base\), which is declared as float32"),
     ],
 )
 def test_parameters_must_match_the_declaration(kernels, params, codes, message):
     unit = replace(kernels.unit, entries=(Entry("rotate", params, "cuda_kernel.py:3"),))
-    with pytest.raises(BuildError, match=f"cuda_kernel.py:3: bare: rotate.*{message}"):
+    with pytest.raises(BuildError, match=f"cuda_kernel.py:3: rotate.*{message}"):
         emulator().launcher(unit, "rotate", Struct(codes), ONE, ONE)
 
 
@@ -72,52 +77,89 @@ def test_a_new_unit_picks_up_an_edit(kernels_of):
     assert kernels.ints("k", 1) == [2]
 
 
-@pytest.mark.parametrize(
-    ("line", "thing"),
-    [
-        ('__device__ void f(float& x) { asm volatile("ex2.approx.f32 %0, %0;" : "+f"(x)); }', "inline PTX"),
-        ('__device__ void f() { __asm__("ret;"); }', "inline PTX"),
-        ("__device__ void f() { extern __shared__ float tile[]; }", "extern __shared__"),
-        ("extern __shared__ __align__(16) char tile[];", "extern __shared__"),
-        ("#include <cuda_fp16.h>", "<cuda_fp16.h>"),
-        ("#include <cooperative_groups.h>", "<cooperative_groups.h>"),
-        ("#include <cuda/std/limits>", "<cuda/std/limits>"),
-        ("__device__ void f(__half* x) {}", "__half"),
-        ("__device__ void f() { __nanosleep(1); }", "__nanosleep"),
-        ("template <class T> __device__ T f(T x) { return erfinv(x); } float y = f(1.f);", "erfinv"),
-    ],
-)
-def test_what_it_lacks_is_named(kernels_of, line, thing):
-    with pytest.raises(NotEmulatedError, match=f"op.cu:2: bare uses {thing}"):
-        kernels_of(f"KERNEL k() {{}}\n{line}\n").run("k")
+REFUSED = {
+    'asm volatile("pmevent 1;");': (NotEmulatedError, "bare uses the instruction pmevent, which the emulator cannot run"),
+    'asm("min.xorsign.abs.f32 %0, %0, %0;" : "+f"(*x));': (NotEmulatedError, "the instruction min.xorsign.abs.f32"),
+    'asm("mov.b32 %0, %%pm0;" : "=f"(*x));': (NotEmulatedError, "the operand %pm0"),
+    "*(void**)x = malloc(4);": (NotEmulatedError, "the function malloc"),
+    "*x = tex1Dfetch<float>(7, 0);": (NotEmulatedError, "the instruction tex.1d"),
+    'asm volatile("wgmma.fence.sync.aligned;");': (BuildError, "needs compute_90a, but it is built for compute_80"),
+    'asm volatile("fence.proxy.async;");': (BuildError, "needs compute_90 or later"),
+    'asm volatile("add.f32 %0, %0;" : "+f"(*x));': (BuildError, "add.f32 has too few operands"),
+    'asm volatile("add.s32 1, 2, 3;");': (BuildError, "must write to a register"),
+    'asm volatile("bra nowhere;");': (BuildError, "the label nowhere is not defined"),
+    "__shared__ float s[20000]; s[threadIdx.x] = *x; __syncthreads(); *x = s[1];": (BuildError, "more than 48 KiB"),
+}
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "__device__ void f() { __syncthread(); }",
-        "__device__ void f() { tanhh(1.f); __nanosleep(1); }",
-        "__device__ float f(float x) { return fmax(x, 0.0); }",
-        "#include <cmath>",
-        "#include <stdint.h>",
-        "__device__ float f() { return INFINITY; }",
-        "__device__ long long f(long long n) { return min(n, 1); }",
-    ],
-)
-def test_what_nvrtc_refuses_is_a_compile_error(kernels_of, line):
-    with pytest.raises(BuildError, match=r"op\.cu:2") as caught:
-        kernels_of(f"KERNEL k() {{}}\n{line}\n").run("k")
-    assert type(caught.value) is BuildError
+def test_what_cannot_run_is_refused_by_name_and_line(kernels_of):
+    kernels = kernels_of("".join(f"KERNEL k{i}(float* x) {{ {text} }}\n" for i, text in enumerate([*REFUSED, "*x = 1;"])))
+    for index, (kind, message) in enumerate(REFUSED.values()):
+        with pytest.raises(BuildError, match=rf"(?s){message}.*op\.cu:{index + 1}\b") as caught:
+            kernels.launcher(f"k{index}")
+        assert type(caught.value) is kind
+    assert kernels.run(f"k{len(REFUSED)}", torch.zeros(1)).item() == 1
 
 
-def test_a_kernel_must_have_c_linkage(kernels_of):
-    with pytest.raises(BuildError, match='extern "C"'):
-        kernels_of("#undef KERNEL\n#define KERNEL __global__ void\nKERNEL k() {}").run("k")
+def test_damaged_ptx_never_harms_the_process(kernels, tmp_path):
+    (artifact,) = build([kernels.unit], Target("host"))
+    words, draw, outcomes = re.split(r"([\s,;]+)", artifact.path.read_text()), random.Random(0), set()
+    for _ in range(1500):
+        damaged = list(words)
+        damaged[draw.randrange(len(words))] = draw.choice([*draw.sample(words, 4), "", "-1", "99999999999", "{", "}"])
+        (tmp_path / "damaged.ptx").write_text("".join(damaged))
+        out = torch.zeros(64, dtype=torch.int32)
+        try:
+            kernel = Module(replace(artifact, path=tmp_path / "damaged.ptx")).kernel("rotate")
+            setup, regions = Setup(ONE, (64, 1, 1), 0, 1, True, False), Memory([address(out)]).regions
+            kernel.run(setup, Struct("Qi").pack(out.data_ptr(), 5), regions, lambda ended: "too slow")
+            outcomes.add(out.tolist() == rotated(5))
+        except (BuildError, LaunchError) as error:
+            outcomes.add(type(error))
+    assert outcomes == {True, False, BuildError, NotEmulatedError, LaunchError}
+
+
+@pytest.mark.parametrize(("arch", "kib"), POSED_SHARED_BYTES.items())
+def test_it_poses_as_other_gpus(kernels_of, arch, kib):
+    kernels = kernels_of("KERNEL k(int* out) { *out = __CUDA_ARCH__; }")
+    assert kernels.ints("k", 1, shared=kib, device=emulator(arch)) == [10 * arch]
+    with pytest.raises(LaunchError, match=f"the limit is {kib}"):
+        kernels.launcher("k", shared=kib + 1, device=emulator(arch))
+
+
+def test_an_unknown_gpu_is_refused():
+    with pytest.raises(UsageError, match="poses as 75, 80, 86, 89, 90, 100, 120, not as 70"):
+        emulator(70)
+    with pytest.raises(UsageError, match="may end in :75"), opkit.backend("emulator:70"):
+        pass
+
+
+def test_coverage_tells_the_ways_of_a_branch_apart(kernels_of):
+    kernels = kernels_of("KERNEL k(int* out, int n) {\n#pragma unroll 1\nfor (int i = 0; i < n; ++i) atomicAdd(out, i); }")
+
+    def repeated(n):
+        with emulator().noting_kernels() as launched:
+            kernels.ints("k", 1, n)
+        (kernel,) = launched
+        (back,) = (pc for pc, each in enumerate(kernel.instructions) if 0 <= each.target <= pc)
+        assert kernel.instructions[back].lines == (f"{kernels.unit.source}:3",)
+        return bool(kernel.coverage[back] & TAKEN)
+
+    assert [repeated(1), repeated(2)] == [False, True]
+
+
+def test_the_hosts_arithmetic_modes_neither_count_nor_change(kernels):
+    torch.set_flush_denormal(True)
+    try:
+        assert kernels.ints("halve", 1, 2.0**-126, block=1) == [1 << 22]
+        assert torch.tensor(2.0**-126).div(2).view(torch.int32).item() == 0
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def test_printf(kernels, capfd):
     kernels.run("greet", block=2)
-    assert capfd.readouterr().out == "thread 0\nthread 1\n"
+    assert capfd.readouterr().out == "thread 0:  0.50% 10000000000\nthread 1:  0.50% 10000000000\n"
 
 
 def test_launches_from_many_threads_are_right_and_counted(kernels):
@@ -130,8 +172,8 @@ def test_launches_from_many_threads_are_right_and_counted(kernels):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_forked_during_a_launch_can_launch(kernels):
-    flags = torch.zeros(2, dtype=torch.int32)
-    holder = threading.Thread(target=kernels.launcher("hold", block=64), args=(flags.data_ptr(),))
+    flags = torch.zeros(3, dtype=torch.int32)
+    holder = threading.Thread(target=kernels.launcher("hold", block=64), args=(address(flags),))
     holder.start()
     while not flags[0]:
         pass
@@ -143,19 +185,3 @@ def test_a_child_forked_during_a_launch_can_launch(kernels):
     flags[1] = 1
     holder.join()
     assert os.waitpid(child, 0)[1] == 0
-
-
-def test_the_portable_context_switch_in_a_process_without_torch(kernels, request):
-    script = f"""
-import ctypes, struct, sys
-from pathlib import PosixPath
-from opkit.backends.emulator import emulator
-from opkit.build import Entry, Param, Unit
-out = (ctypes.c_int * 64)()
-emulator().launcher({kernels.unit!r}, "rotate", struct.Struct("Qi"), (2, 1, 1), (64, 1, 1))(ctypes.addressof(out), 5)
-print(list(out), "torch" in sys.modules)
-"""
-    environment = {**os.environ, "CXX": os.environ.get("CXX", "g++") + " -DOPKIT_UCONTEXT"}
-    command = [sys.executable, "-c", script]
-    done = subprocess.run(command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True)
-    assert done.stdout == f"{rotated(5)} False\n", done.stderr

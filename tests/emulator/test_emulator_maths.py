@@ -21,7 +21,7 @@ EXPRESSIONS = {
     'fmax(nanf(""), 2.f) + min(3.0, nan(""))': 5,
     "min(-1, 2u)": 2,
     "fmax(-1.f, 0) + pow(2.0, 3)": 8,
-    "[] { int sum = 0; for (int i : {1, 2}) sum += std::move(i); return sum; }()": 3,
+    "[] { int sum = 0; for (int i : {1, 2}) sum += i; return sum; }()": 3,
     "isnan(__int_as_float(0x7fc00000)) + 2 * isinf(-1 / 0.f) + 4 * isfinite(1e300) + 8 * signbit(-0.f)": 15,
     "copysign(3.f, -0.f)": -3,
     "__float_as_uint(-2.f)": 0xC0000000,
@@ -41,7 +41,7 @@ EXPRESSIONS = {
     "__umulhi(0x80000000, 6) + __umul64hi(1ull << 63, 8)": 7,
     "__byte_perm(0x33221100, 0x77665544, 0x0275)": 0x00227755,
     "__funnelshift_l(0x80000000, 1, 1)": 3,
-    "(__stcs(out, 4), __ldg(out) + __ldcs(out))": 8,
+    "(__stcs(out, 4.0), __ldcg(out) + __ldcs(out))": 8,
 }
 
 CALLS = "".join(f"out[{index} * blockDim.x] = {name}(x);" for index, name in enumerate(FUNCTIONS))

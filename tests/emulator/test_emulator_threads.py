@@ -8,7 +8,7 @@ pytestmark = pytest.mark.usefixtures("either_order")
 SOURCE = """
 #define T threadIdx.x
 constexpr unsigned ALL = 0xffffffff;
-namespace em = opkit::emulator;
+extern __shared__ __align__(1024) int dynamic_shared[];
 
 KERNEL indices(int* out) {
   int block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
@@ -37,7 +37,7 @@ KERNEL shuffles(int* out, int operand, int width) {
   out[96 + T] = __shfl_xor_sync(ALL, T, operand, width);
 }
 KERNEL halves(int* out) {
-  if (T < 16) out[T] = __shfl_sync(0xffff, make_int2(0, T), 3).y;
+  if (T < 16) out[T] = __shfl_sync(0xffff, (long long)T << 32, 3) >> 32;
   else out[T] = __shfl_xor_sync(0xffff0000, T, 1);
   __syncwarp();
 }
@@ -58,13 +58,6 @@ KERNEL converged(int* out) {
   else if (T < 4) out[T] = __activemask();
   __syncwarp();
 }
-KERNEL gathers(int* out, int threads) {
-  for (int round = 0; round < 2; ++round) {
-    int mine = T + round;
-    out[T] += *static_cast<const int*>(em::gather(&mine, threads)[threads - 1 - T % threads]);
-    em::sync(threads);
-  }
-}
 KERNEL atomics(int* out, float* total) {
   atomicAdd(total, 0.5f);
   atomicAdd(out, 2), atomicSub(out + 1, 1), atomicMax(out + 2, T), atomicMin(out + 3, -int(T));
@@ -72,16 +65,16 @@ KERNEL atomics(int* out, float* total) {
   if (atomicCAS(out + 7, 0, 1) == 0) atomicAdd(out + 8, 1);
 }
 
-__shared__ float at_file_scope;
+volatile __shared__ float at_file_scope;
 template <class F> __device__ F swap_shared(F value) {
-  __shared__ F slot[3];
+  volatile __shared__ F slot[3];
   F old = slot[T];
   slot[T] = value;
   return old;
 }
 KERNEL fresh_shared(float* out) {
-  __shared__ float never_written[4];
-  float* dynamic = static_cast<float*>(em::dynamic_shared());
+  volatile __shared__ float never_written[4];
+  float* dynamic = reinterpret_cast<float*>(dynamic_shared);
   out += 4 * blockIdx.x;
   out[0] = swap_shared(1.0), out[1] = dynamic[9], out[2] = at_file_scope, out[3] = never_written[T];
   dynamic[9] = at_file_scope = 1;
@@ -94,11 +87,11 @@ KERNEL count_launches(int* out) {
 KERNEL alignments(int* out) {
   __align__(128) __shared__ char before[3];
   __shared__ __align__(256) char after[3];
-  volatile size_t addresses[] = {size_t(before), size_t(after), size_t(em::dynamic_shared())};
+  volatile size_t addresses[] = {size_t(before), size_t(after), size_t(dynamic_shared)};
   out[0] = addresses[0] % 128, out[1] = addresses[1] % 256, out[2] = addresses[2] % 1024;
 }
 KERNEL dynamic_reverse(int* out) {
-  int* shared = static_cast<int*>(em::dynamic_shared()) + 99 * 256 - blockDim.x;
+  int* shared = dynamic_shared + 99 * 256 - blockDim.x;
   shared[T] = T;
   __syncthreads();
   out[T] = shared[blockDim.x - 1 - T];
@@ -144,11 +137,6 @@ def test_votes(kernels):
 
 def test_activemask_is_the_lanes_at_that_line(kernels):
     assert kernels.ints("converged", 6, block=6) == [0b101, 0b101010, 0b101, 0b101010, 0, 0b101010]
-
-
-@pytest.mark.parametrize("threads", [32, 128])
-def test_gather(kernels, threads):
-    assert kernels.ints("gathers", 256, threads, block=256) == [2 * (t ^ (threads - 1)) + 1 for t in range(256)]
 
 
 def test_atomics(kernels):

@@ -46,7 +46,10 @@ template <class Operation, class T, bool Flushes> void on_floats(Step& s) {
   const u64 *a = s.in(1), *b = source(s, 2), *c = source(s, 3);
   const auto tidy = [](T x) { return Flushes && std::fabs(x) < std::numeric_limits<T>::min() ? std::copysign(T(0), x) : x; };
   fill(s, s.operand(0).slot, [=](int lane) {
-    const T x = tidy(Operation::of(tidy(from_bits<T>(a[lane])), tidy(from_bits<T>(b[lane])), tidy(from_bits<T>(c[lane]))));
+    const T first = tidy(from_bits<T>(a[lane])), second = tidy(from_bits<T>(b[lane])), third = tidy(from_bits<T>(c[lane]));
+    T x = tidy(Operation::of(first, second, third));
+    // What rounds up to the least normal number is flushed too, unless it would with all 24 bits.
+    if (Flushes && std::fabs(x) == T(0x1p-126) && std::fabs(T(Operation::template of<double>(first, second, third) * 0x1p126)) < 1) x *= 0;
     return sizeof(T) == 4 && x != x ? NAN32 : to_bits(x);
   });
 }
@@ -65,7 +68,15 @@ template <class Operation, class T, bool Flushes> void on_floats(Step& s) {
   }
 }
 
+// For factors of up to 24 bits. An inexact result is made odd, so that rounding it again gives what one rounding would.
+inline double fused_for_narrowing(double a, double b, double c) {
+  const double product = a * b, sum = product + c, rest = sum - product, error = (product - (sum - rest)) + (c - rest);
+  return std::isfinite(sum) && error != 0 && !(to_bits(sum) & 1) ? std::nextafter(sum, error * INFINITY) : sum;
+}
+
 template <class Operation> Handler by_float(const Opcode& op) {
+  if (std::is_same_v<Operation, Fused> && op.rounding == FE_TONEAREST && (op.type().bits < 32 || op.sat))
+    return [](Step& s) { through_doubles(s, fused_for_narrowing); };
   if (op.type().bits < 32 || op.sat) return [](Step& s) { through_doubles(s, Operation::template of<double>); };
   if (op.type().bits == 64) return on_floats<Operation, double, false>;
   return op.ftz ? on_floats<Operation, float, true> : on_floats<Operation, float, false>;

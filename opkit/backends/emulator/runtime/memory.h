@@ -55,7 +55,7 @@ struct Nearest {
     if (gap >= distance) return;
     distance = gap;
     const string whole = join({name, ", which has ", length, " bytes"});
-    text = before ? join({gap, " bytes before ", whole}) : join({"at byte ", address - start, " of ", whole});
+    text = before ? join({"from ", gap, " bytes before ", whole}) : join({"at byte ", address - start, " of ", whole});
   }
 };
 
