@@ -35,9 +35,9 @@ KERNEL wild(int* out) { out[T + (1ll << 44)] = 1; }
 KERNEL misaligned(int* out) { if (!T) *(int4*)(out + 1) = {}; }  // vector
 KERNEL past_local(int* out) { int own[4] = {}; own[out[T] + 1000] = 1; out[T] = own[T % 4]; }
 __constant__ int fixed[2];
-KERNEL writes_constant(int* out) { int* volatile to = fixed; *to = 1; }
-__device__ __noinline__ int deeper(int n) { return n < 0 ? 0 : deeper(n + 1) * 3 + deeper(n + 2); }
-KERNEL recurses(int* out) { out[T] = deeper(out[T]); }
+KERNEL writes_constant(int* out) { asm volatile("st.u32 [%0], 1;" ::"l"(fixed)); }
+__device__ __noinline__ int deeper(volatile int* n) { return *n ? 0 : deeper(n) / 3 + *n; }
+KERNEL recurses(int* out) { out[T] = deeper(out); }
 KERNEL calls_nothing(int* out) { ((void (*)())out)(); }
 KERNEL spins(volatile int* out) { while (!*out) {} }  // spin
 KERNEL spins_at_barrier(volatile int* out) { while (!*out) __syncthreads(); }

@@ -73,7 +73,7 @@ def test_the_read_and_the_store_are_named(kernels, how):
 
 
 def test_an_unwritten_index_is_named(kernels):
-    with pytest.raises(LaunchError, match=r"(?s)out of bounds.*before x.*after a read of unwritten memory"):
+    with pytest.raises(LaunchError, match=r"(?s)out of bounds.*after a read of unwritten memory"):
         run_one(kernels, "index", 0)
 
 

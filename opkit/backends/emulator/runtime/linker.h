@@ -261,7 +261,8 @@ class Linker {
       if (name[0] == '%' || !in_word(name[0])) not_emulated({"the operand ", name});
       invalid({name, " is not defined"});
     }
-    const Variable& variable = module_.variables[name];
+    Variable& variable = module_.variables[name];
+    variable.in_use = true;
     return variable.space == ".shared" ? in_shared(variable) : Symbol{constant(variable.address())};
   }
 

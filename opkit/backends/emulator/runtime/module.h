@@ -41,6 +41,7 @@ inline Declared read_declared(Cursor& in) {
 
 struct Variable : Declared {
   Word space;
+  bool in_use = false;     // a kernel or an initializer names it
   size_t initializer = 0;  // the position of its first token
   std::unique_ptr<u8, void (*)(void*)> memory{nullptr, free};
 
@@ -161,7 +162,7 @@ struct Module {
     const Word name = in.next();
     if (wrapped) in.expect(")");
     const u64 offset = in.take("+") ? in.number() : 0;
-    if (variables.count(name)) return variables[name].address() + offset;
+    if (variables.count(name)) return variables[name].in_use = true, variables[name].address() + offset;
     if (!definitions.count(name)) invalid({"an initializer names ", name, ", which is not defined"});
     pointed_to.push_back(name);
     return CODE_WINDOW + definitions[name].index;

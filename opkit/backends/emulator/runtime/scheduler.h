@@ -13,7 +13,7 @@ class Scheduler {
   explicit Scheduler(Launch described) : launch(std::move(described)), total_(clusters_in(launch).count()) {
     const Program& program = launch.program;
     for (const auto& [name, variable] : program.module->variables)
-      if (variable.memory) launch.regions.push_back({string(plain_name(name)), variable.address(), variable.size, 1, variable.space == ".global"});
+      if (variable.memory && variable.in_use) launch.regions.push_back({string(plain_name(name)), variable.address(), variable.size, 1, variable.space == ".global"});
     for (Region& region : launch.regions) {
       if (!launch.checked || !region.writable) continue;
       region.doubts.allocate(region.size), region.cells.allocate((region.size >> program.global_grain) + 1);

@@ -10,8 +10,9 @@ constexpr u64 MOST_SCANNED = u64(1) << 28;  // bytes of a tensor; watching.py fi
 
 inline u8 unwritten_byte(u64 address) { return UNWRITTEN >> address % 2 * 8; }
 
-// The twins are large numbers of both signs, since a minimum or maximum would drop a second NaN.
-inline u8 unwritten_doubt(u64 address) { return unwritten_byte(address) ^ (address & 8 ? 0xf7 : 0x77); }
+// The twins are numbers of both signs: large enough to win a minimum or maximum, which drops a NaN, and small enough
+// that arithmetic on them stays finite.
+inline u8 unwritten_doubt(u64 address) { return unwritten_byte(address) ^ (address & 8 ? 0xc2 : 0x42); }
 
 // `data` must be aligned to 16 bytes, and `size` a multiple of that.
 inline void mark_unwritten(u8* data, u8* doubts, u64 size) {
