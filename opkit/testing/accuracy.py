@@ -73,8 +73,8 @@ def hold_to_formula(
 
 def hold_close(found: Values, expected: Values, evaluate: Evaluate, dtype: torch.dtype, why: str) -> None:
     """Two runs that add in different orders may differ by what the rule allows a result."""
-    integers = {name: value for name, value in found.items() if not value.is_floating_point()}
-    hold_equal(integers, expected, why)
+    floats = [name for name, t in found.items() if t.is_floating_point() and t.shape == expected[name].shape]
+    hold_equal({name: value for name, value in found.items() if name not in floats}, expected, why)
     found, expected = ({name: t.detach().cpu() for name, t in run.items()} for run in (found, expected))
     try:
         _hold_floats(found, expected, _errors(evaluate, evaluate(torch.float64), dtype, True), dtype, False)

@@ -168,9 +168,14 @@ class Trial:
 
     def hold_same(self, found: Values, expected: Values, why: str) -> None:
         """Two runs of this trial have the same bits, unless the op declares that they need not."""
-        if self.op.declaration.deterministic:
+        try:
             hold_equal(found, expected, why)
-        else:
+        except Mismatch as mismatch:
+            if self.op.family != "custom":
+                raise
             outputs = [expected[name] for name in self.op.outputs]
             evaluate = partial(self.by_autograd, self.case.upstream(outputs))
             hold_close(found, expected, evaluate, self.dtype_of(outputs), why)
+            if self.op.declaration.deterministic:
+                advice = "Only the last bits differ. If atomics are the cause, declare deterministic=False in mod.py."
+                raise Mismatch(f"{mismatch}\n{advice}") from None
