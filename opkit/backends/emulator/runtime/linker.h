@@ -252,6 +252,10 @@ class Linker {
   Symbol global(Word name) {
     if (name == "_") return {SINK};
     if (name == "WARP_SZ") return {constant(LANES)};
+    if (name == "%reserved_smem_offset_1") {
+      program_.shared.push_back({"the scratch memory of cooperative groups", GROUP_SCRATCH});
+      return {constant(GROUP_SCRATCH.offset)};
+    }
     if (const Special* special = find_special(name)) {
       program_.specials.push_back({program_.slots, special});
       return {program_.slots++};

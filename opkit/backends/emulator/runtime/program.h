@@ -113,6 +113,9 @@ struct Module;
 // What coverage records of an instruction. A selection counts as skipped where its predicate is false.
 constexpr u8 TAKEN = 1, SKIPPED = 2;
 
+// The part of the GPU's own shared memory in which cooperative groups keep tiles of several warps. It starts as zeros.
+constexpr Span GROUP_SCRATCH{256, 288};
+
 struct Program {
   Module* module;
   vector<Instruction> code;

@@ -72,6 +72,8 @@ class Scheduler {
     if (block.shared.empty() && launch.checked) block.doubts.resize(bytes), block.cells.allocate(bytes >> launch.program.shared_grain);
     block.shared.resize(bytes);
     mark_unwritten(block.shared.data(), launch.checked ? block.doubts.data() : nullptr, bytes);
+    std::fill_n(&block.shared[GROUP_SCRATCH.offset], GROUP_SCRATCH.size, 0);
+    if (launch.checked) std::fill_n(&block.doubts[GROUP_SCRATCH.offset], GROUP_SCRATCH.size, 0);
     std::fill_n(block.barriers, 16, Barrier{});
     block.memory_barriers.clear();
     block.warps.resize((launch.block.count() + LANES - 1) / LANES);
