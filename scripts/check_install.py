@@ -1,6 +1,6 @@
 """Build the distributions, install them outside the checkout, make that read-only, and use it as a user would.
 
-It needs the dev extra, git and g++, and no network: each environment borrows this Python's torch.
+It needs the dev extra, git and g++, and no network: each environment borrows this Python's torch and NVRTC.
 """
 
 import hashlib

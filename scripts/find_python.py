@@ -63,8 +63,10 @@ def lacking_here(purpose: str) -> list[str]:
     if not is_installed("torch") or tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2])) < OLDEST_TORCH:
         return [f"torch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or later", *lacking]
     cuda = torch_cuda_major()
-    if cuda is None and not has_cuda_wheel("nvrtc"):
+    if cuda is None and not has_cuda_wheel("nvrtc"):  # the emulator needs it too
         lacking.append("NVRTC")
+    if purpose != "demo" and not has_cuda_wheel("cccl") and util.find_spec("cupy") is None:  # CuPy holds a copy
+        lacking.append("CUB")
     if purpose == "dev" and not has_cuda_wheel("nvcc") and shutil.which("ptxas") is None:
         lacking.append("ptxas")
     if has_gpu():
@@ -111,6 +113,13 @@ def set_up_venv(base: str, purpose: str) -> str:
     return python
 
 
+def require_host_compiler(purpose: str) -> None:
+    """pip cannot bring it. The tests build the emulator on every machine, and the demo does where there is no GPU."""
+    if os.environ.get("CXX") or shutil.which("g++") or purpose == "dev" or (purpose == "demo" and has_gpu()):
+        return  # `make lint` and `make dist` are "dev" too, and need none
+    sys.exit("The emulator needs g++, which was not found. Install it (apt install g++), or set CXX.")
+
+
 def find_python(purpose: str) -> str:
     chosen = os.environ.get("PYTHON")
     if chosen and shutil.which(chosen) is None:
@@ -143,6 +152,7 @@ def main() -> None:
     elif args.cuda_major:
         print(torch_cuda_major() or "")
     else:
+        require_host_compiler(args.purpose)
         try:
             print(find_python(args.purpose))
         except subprocess.CalledProcessError as error:

@@ -13,11 +13,13 @@ shift
 
 # It is kept for the next run, because a CUDA build of torch is several GB.
 venv=${TORCH_VENVS:-.venvs}/torch-$version${NUMPY:+-numpy-$NUMPY}
-if [[ ! -e $venv/ready ]]; then
+if [[ ! -e $venv/ready-with-nvrtc ]]; then
     "${PYTHON:-python3}" -m venv "$venv"
     install=("$venv/bin/python" -m pip install --quiet --no-compile ninja pytest hypothesis "numpy${NUMPY:+==$NUMPY}")
-    "${install[@]}" "torch==$version+cpu" 2>/dev/null || "${install[@]}" "torch==$version"
-    touch "$venv/ready"
+    # The emulator needs NVRTC, which only a CUDA build of torch brings.
+    "${install[@]}" "torch==$version+cpu" "cuda-toolkit[nvrtc,cudart,cccl]==13.0.*" 2>/dev/null ||
+        "${install[@]}" "torch==$version"
+    touch "$venv/ready-with-nvrtc"
 fi
 
 # A CPU build of torch could not use the GPU, and a CUDA build would need its CuPy.

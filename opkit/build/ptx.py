@@ -76,8 +76,9 @@ def check_entries(unit: Unit, kernels: Kernels) -> dict[str, str]:
 
 def _other_name(unit: Unit, entry: Entry, kernels: Collection[str]) -> str:
     found = [name.partition("=")[2] for name in kernels if name.startswith(f"{entry.symbol}=")]
-    if entry.name.isidentifier():  # a function outside any namespace: extern "C", C++ or static, but no template
-        plain = re.compile(rf"{entry.name}$|_ZL?{len(entry.name)}{entry.name}(?!I)")
+    if entry.name.isidentifier():  # extern "C", C++, static or in an unnamed namespace, but no template
+        part = f"{len(entry.name)}{entry.name}"
+        plain = re.compile(rf"{entry.name}$|_ZL?{part}(?!I)|_ZN\d+_GLOBAL__N_\w*{part}E")
         found = list(filter(plain.match, kernels))
     if len(found) > 1:
         raise _mismatch(unit, entry, f"{unit.source} has {len(found)} kernels named {entry.name}. Rename all but one.")

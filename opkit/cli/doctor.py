@@ -11,14 +11,19 @@ from pathlib import Path
 import opkit
 from opkit.build import default_compiler, describe_toolchain
 from opkit.build.cache import cache_dir
+from opkit.build.headers import install_command, nvrtc_folders
 from opkit.build.target import dotted
+from opkit.build.toolchain import find_compiler
+from opkit.errors import ToolchainError
 
 OPTIONAL_FOR = {
-    "NVRTC": "the default compiler",
+    "NVRTC": "the default compiler, on the GPU and for the emulator",
     "nvcc": "--compiler nvcc",
     "ptxas": "assembling at build time",
-    "g++": "the emulator",
+    "g++": "building the emulator once, which `opkit check` uses",
 }
+# One header from each of NVIDIA's packages, and what that package gives an op.cu.
+HEADERS = {"cuda_fp16.h": "CUDA's 16-bit types", "cub/version.cuh": "CUB and cooperative groups", "crt/mma.h": "WMMA"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ def _findings() -> Iterator[Finding]:
             yield Finding(tool.name, f"optional, for {OPTIONAL_FOR[tool.name]}: {tool.fix}")
         else:
             yield Finding(tool.name, tool.fix, is_problem=True)
+    yield from _header_findings()
     try:
         import torch
     except (ImportError, OSError) as error:
@@ -66,6 +72,21 @@ def _findings() -> Iterator[Finding]:
         yield _try_kernel("cuda")
     elif any(tool.name == "g++" and tool.fix is None for tool in tools):
         yield _try_kernel("cpu")
+    elif any(tool.name == "g++" for tool in tools):
+        yield Finding("kernel", "none can run: there is no GPU, and the emulator needs g++", is_problem=True)
+
+
+def _header_findings() -> Iterator[Finding]:
+    try:
+        nvrtc = find_compiler("nvrtc")
+    except ToolchainError:
+        return  # its own row has the fix
+    folders = nvrtc_folders(nvrtc.include_dirs)
+    lacking = [header for header in HEADERS if not any((folder / header).is_file() for folder in folders)]
+    for header in lacking:
+        yield Finding("headers", f"optional, for {HEADERS[header]}: {install_command(header, nvrtc.cuda)}")
+    if not lacking:
+        yield Finding("headers", ", ".join(HEADERS.values()))
 
 
 def _gpu_findings() -> Iterator[Finding]:

@@ -76,7 +76,7 @@ def test_what_is_installed(finder, monkeypatch, gpu, cpu_build, cuda, expected):
 
 @pytest.mark.parametrize(("version", "lacking"), [("2.7.1+cpu", []), ("2.6.0", ["torch 2.7 or later"])])
 def test_the_oldest_torch_and_cuda_12_wheels_are_enough(finder, monkeypatch, version, lacking):
-    installed = ("torch", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvcc-cu12")
+    installed = ("torch", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvcc-cu12", "nvidia-cuda-cccl-cu12")
     monkeypatch.setattr(finder, "is_installed", installed.__contains__)
     monkeypatch.setattr(finder, "metadata", SimpleNamespace(version=lambda name: version))
     monkeypatch.setattr(finder, "util", SimpleNamespace(find_spec=lambda name: True))

@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor
 
 from opkit.core import Custom, integers, shaped
@@ -9,6 +10,7 @@ _op = Custom(
     tensors={"x": shaped("R C")},
     scalars={"case": integers(0, len(FORMULAS) - 1)},  # not one_of, which would compile once for each
     outputs={"out": shaped("R C")},
+    dtypes=[torch.float32],
     backward=backward,
 )
 
