@@ -152,6 +152,27 @@ inline u64 dot(const Opcode& op, u64 a, u64 b, int count) {
   return total;
 }
 
+// add, min and max of two 16-bit integers in one register.
+inline u64 on_pairs(const Opcode& op, u64 a, u64 b, u64, u64) {
+  const Type& type = op.type();
+  u64 result = 0;
+  for (int i = 0; i < 2; ++i) {
+    const s128 x = type.integer(type.part(a, i)), y = type.integer(type.part(b, i));
+    const s128 value = op.base == "add" ? x + y : op.base == "min" ? std::min(x, y) : std::max(x, y);
+    result |= u64(u16(op.relu && value < 0 ? 0 : value)) << 16 * i;
+  }
+  return result;
+}
+
+// vabsdiff2 and vabsdiff4: the distances between unsigned parts, side by side, or with .add their sum and c.
+inline u64 distances(const Opcode& op, u64 a, u64 b, u64 c, u64) {
+  const int bits = 32 / (op.base.back() - '0');
+  const bool adds = op.has("add");
+  u64 result = adds ? c : 0;
+  for (int at = 0; at < 32; at += bits) result += distance(a >> at & low_bits(bits), b >> at & low_bits(bits)) << (adds ? 0 : at);
+  return result;
+}
+
 inline const Form INTEGER_FORMS[] = {
     {"add $int", "daa", on_integers<Sum>},
     {"sub $int", "daa", on_integers<Difference>},
@@ -182,6 +203,13 @@ inline const Form INTEGER_FORMS[] = {
     {"max $int", "daa", by_integer<Most>},
     {"min relu s32", "daa", LANE(std::max(std::min(s32(a), s32(b)), 0)), 90},
     {"max relu s32", "daa", LANE(std::max({s32(a), s32(b), 0})), 90},
+    {"add u16x2|s16x2", "daa", on_pairs, 90},
+    {"min u16x2", "daa", on_pairs, 90},
+    {"max u16x2", "daa", on_pairs, 90},
+    {"min relu? s16x2", "daa", on_pairs, 90},
+    {"max relu? s16x2", "daa", on_pairs, 90},
+    {"vabsdiff2 add? u32 u32 u32", "daaa", distances},
+    {"vabsdiff4 add? u32 u32 u32", "daaa", distances},
     {"dp4a s32|u32 s32|u32", "daaa", LANE(dot(op, a, b, 4) + c)},
     {"dp2a lo|hi s32|u32 s32|u32", "daaa", LANE(dot(op, a, b, 2) + c)},
 
