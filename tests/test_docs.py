@@ -73,12 +73,18 @@ def test_a_whole_op(page, name, tensors, empty_folder):
         assert torch.autograd.gradcheck(function, (*inputs, 2.0))
 
 
+def test_bringing_in_an_existing_kernel(empty_folder):
+    assert follow((ROOT / "docs/existing-kernels.md").read_text(), "opkit new") == 6
+
+
 def has_scripts(page):
     return any(is_script(*block) for block in code_blocks(page.read_text()))
 
 
-# The guide's scripts run above. Those of shipping.md need its package installed, which tests/shipping does.
-SCRIPTED = [page for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in ("guide", "shipping")]
+# The first two pages' scripts run above. Those of shipping.md need its package installed, which tests/shipping does.
+SCRIPTED = [
+    page for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in ("guide", "existing-kernels", "shipping")
+]
 
 
 @pytest.mark.parametrize("page", list(filter(has_scripts, SCRIPTED)), ids=lambda page: page.name)

@@ -38,7 +38,7 @@ _HINTS = (
         "NVRTC includes no header by itself. Add <cstdint>, <cmath>, <cfloat> or <climits>.",
     ),
     (
-        r'open source file "(?:torch/|ATen/|c10/|iostream|vector|string")|"cuda(?:Stream_t|Error_t|Malloc)" is undefined',
+        r'source file "(?:torch/|ATen/|c10/|iostream|vector"|string")|"cuda(?:Stream_t|Error_t|Malloc)" is undefined',
         "op.cu holds only device code. Remove the host code and its headers, and launch from cuda_kernel.py.",
     ),
 )
@@ -55,7 +55,9 @@ def explain(outcome: Outcome) -> BuildError:
     missing = _MISSING_HEADER.search(log)
     if missing and (command := install_command(missing[1] or missing[2], outcome.job.cuda)):
         header = missing[1] or missing[2]
-        return ToolchainError(f"{unit.op} needs CUDA's header {header}, which was not found. Install it with: {command}")
+        return ToolchainError(
+            f"{unit.op} needs CUDA's header {header}, which was not found. Install it with: {command}"
+        )
     lines = _condensed(log) or ["the compiler ended with no message; it may have run out of memory"]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"... and {len(lines) - _MOST_LINES} more lines"]

@@ -95,7 +95,9 @@ def missing_symbol(unit: Unit, entry: Entry, existing: Collection[str]) -> Misma
         return _mismatch(unit, entry, f"{entry.name} in {unit.source} is not a __global__ function")
     others = f"Its kernels are: {', '.join(sorted(existing))}" if existing else "It has no __global__ function."
     if entry.name:
-        others += f'\nName a template with its arguments, as in "{entry.name}<float>", and any kernel with its namespace.'
+        others += (
+            f'\nName a template with its arguments, as in "{entry.name}<float>", and any kernel with its namespace.'
+        )
     return _mismatch(unit, entry, f"{unit.source} has no kernel named {entry.symbol}. {others}")
 
 

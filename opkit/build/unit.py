@@ -59,4 +59,6 @@ class Artifact:
     arch: str  # such as "80" or "90a"
     fresh: bool  # compiled by this call, rather than found in the cache or prebuilt
     source_hash: str = ""  # of the text that was compiled, wherever it lay
-    mangled: Mapping[str, str] = field(default_factory=dict, compare=False)  # the file's name for a symbol, if it differs
+    mangled: Mapping[str, str] = field(
+        default_factory=dict, compare=False
+    )  # the file's name for a symbol, if it differs

@@ -50,6 +50,12 @@ def test_a_misspelt_python_is_an_error(finder):
         finder.find_python("test")
 
 
+def test_a_missing_host_compiler_is_named(finder, monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(SystemExit, match="apt install g"):
+        finder.require_host_compiler("test")
+
+
 def test_it_knows_this_python(finder):
     assert "pytest" not in finder.ask(sys.executable, "test", "--lacking")
     assert finder.torch_cuda_major() == (torch.version.cuda.split(".")[0] if torch.version.cuda else None)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.xdist_group("pasted")  # they share their compilations
 FOLDER = Path(__file__).with_name("pasted")
 # Those that Hopper compiles to other instructions: bulk copies, mbarrier waits and native conversions.
 OTHER_ON_HOPPER = ["group_copy", "barrier_copy", "pipeline_copy", "rms_norm", "wmma", "fp8", "bfloat_pairs"]
+OTHER_ON_HOPPER += ["packed_integers"]
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,8 @@ FILES = {
         "subtract_mean": pointers("x total out") | {"count": int32},
         "decoupled_scan": pointers("x out ticket flags sums prefixes") | {"count": int32},
         "inline_ptx": FLAT,
+        "rare_maths": FLAT,
+        "packed_integers": FLAT,
         "activations::gelu<float>": FLAT,
     },
     "libraries": {
@@ -61,13 +63,13 @@ def forward(gpu, t):
             ticket, flags = (gpu.scratch(size, torch.int32, zero=True) for size in (1, blocks))
             sums, prefixes = (gpu.scratch(blocks, torch.float32) for _ in range(2))
             gpu.launch(case, blocks, 128, x, out, ticket, flags, sums, prefixes, count)
-        case "inline_ptx":
+        case "inline_ptx" | "packed_integers":
             gpu.launch(case, count // 512, 128, x, out, count)
         case "standard_maths":
             gpu.launch("activations::gelu<float>", count // 128, 128, x, out, count)
         case "layer_norm":
             gpu.launch(case, rows // 4, 128, x, out, rows, width)
-        case "tile_scan" | "warp_centre":
+        case "rare_maths" | "tile_scan" | "warp_centre":
             gpu.launch(case, count // 128, 128, x, out, count)
         case "coalesced_count" | "group_copy" | "barrier_copy" | "block_scan" | "block_sort":
             gpu.launch(case, rows, 64, x, out, rows, width)

@@ -120,6 +120,24 @@ __global__ void inline_ptx(const float4* x, float4* out, int count) {
   __stcs(out + i, make_float4(v[0], v[1], v[2], v[3]));
 }
 
+__global__ void rare_maths(const float* x, float* out, int count) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  const double v = x[i];
+  double sine, cosine;
+  sincospi(v, &sine, &cosine);
+  out[i] = erfinvf(x[i] / 8) + j1f(x[i]) + tgammaf(1 + fabsf(x[i]) / 4) + sine * cosine + sin(v * 0x1p900);
+}
+
+// Each row of four takes one intrinsic's result on its first two values' bits, a byte in each place.
+__global__ void packed_integers(const uint4* x, float4* out, int count) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  const unsigned a = x[i].x, b = x[i].y;
+  const unsigned results[] = {__vadd4(a, b),  __vabsdiffu4(a, b), __vadd2(a, b),  __vmaxs2(a, b),
+                              __vminu2(a, b), __vimin_s16x2_relu(a, b), __vsadu4(a, b), __vsadu2(a, b)};
+  const unsigned bits = results[i % 8];
+  out[i] = make_float4(bits & 255, bits >> 8 & 255, bits >> 16 & 255, bits >> 24);
+}
+
 namespace activations {
 
 __constant__ float cubic = 0.044715f;
