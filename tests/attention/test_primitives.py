@@ -7,6 +7,7 @@ import torch
 
 from opkit.backends.cuda import gpu
 from opkit.backends.emulator import emulator
+from opkit.backends.replay import address
 from opkit.build import Entry, Param, Target, Unit, assemble, build, find_ptxas
 from opkit.errors import LaunchError
 
@@ -68,13 +69,6 @@ KERNEL read_early(uint4* out, const uint4* in, const int* byte_offsets) {
   __shared__ uint4 target[2];
   copy_async(reinterpret_cast<char*>(target) + byte_offsets[0], reinterpret_cast<const char*>(in) + byte_offsets[1]);
   out[0] = target[0];
-  wait_for_copies();
-  out[1] = target[0];
-  commit_copies();
-  wait_for_copies<1>();
-  out[2] = target[0];
-  wait_for_copies();
-  out[3] = target[0];
 }
 """
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "f64": torch.float64}
@@ -100,9 +94,9 @@ def run(unit):
     """Launch on copies of three CPU tensors, and return the first, which is the output."""
 
     def launch(device, symbol, *tensors, blocks=1, block=(32, 1, 1)):
-        backend = gpu(torch.cuda.current_device()) if device == "cuda" else emulator()
+        backend = gpu(torch.cuda.current_device()) if device == "cuda" else emulator(checked=True)
         copies = [tensor.to(device, copy=True).contiguous() for tensor in tensors]
-        backend.launcher(unit, symbol, Struct("QQQ"), (blocks, 1, 1), block)(*(copy.data_ptr() for copy in copies))
+        backend.launcher(unit, symbol, Struct("QQQ"), (blocks, 1, 1), block)(*map(address, copies))
         return copies[0].cpu()
 
     return launch
@@ -209,22 +203,21 @@ def read_early(run, *byte_offsets):
     return run("cpu", "read_early", *arguments, block=(1, 1, 1))
 
 
-def test_the_emulator_shows_a_missing_wait_as_nan(run):
-    reads = read_early(run, 0, 0)
-    assert reads[:3].isnan().all()
-    assert reads[3].tolist() == [0, 1, 2, 3]
+def test_the_emulator_finds_a_missing_wait(run):
+    with pytest.raises(LaunchError, match="a missing wait"):
+        read_early(run, 0, 0)
 
 
 @pytest.mark.parametrize("byte_offsets", [(8, 0), (0, 8)], ids=["shared", "global"])
 def test_the_emulator_refuses_a_misaligned_copy(run, byte_offsets):
-    with pytest.raises(LaunchError, match="copy_async got a misaligned address"):
+    with pytest.raises(LaunchError, match="misaligned.* multiple of 16"):
         read_early(run, *byte_offsets)
 
 
 def test_the_emulator_refuses_a_misaligned_matrix_row(run):
     out, rows, offsets = load_arguments(LANE // 2)
     offsets[5] += 8
-    with pytest.raises(LaunchError, match="load_matrices got a misaligned row"):
+    with pytest.raises(LaunchError, match="misaligned.* multiple of 16"):
         run("cpu", "load_plain", out, rows, offsets)
 
 
@@ -237,16 +230,16 @@ def test_the_instructions_assemble_for_compute_80(unit):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", DTYPES)
-def test_a_product_and_its_twin_differ_only_by_rounding(run, name):
+def test_a_product_and_its_emulation_differ_only_by_rounding(run, name):
     a, b, c = operands(name, normal)
-    instruction, twin = (multiply(run, device, name, a, b, c).double() for device in ("cuda", "cpu"))
-    assert ((instruction - twin).abs() <= rounding_bound(a, b, c)).all()
+    instruction, emulated = (multiply(run, device, name, a, b, c).double() for device in ("cuda", "cpu"))
+    assert ((instruction - emulated).abs() <= rounding_bound(a, b, c)).all()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("symbol", ["load_plain", "load_transposed", "copy_in_stages"])
-def test_a_move_and_its_twin_give_the_same_bits(run, symbol):
+def test_a_move_and_its_emulation_give_the_same_bits(run, symbol):
     copies = symbol == "copy_in_stages"
     arguments, threads = (copy_arguments(), 64) if copies else (load_arguments(torch.randperm(32)), 32)
-    instruction, twin = (run(device, symbol, *arguments, block=(threads, 1, 1)) for device in ("cuda", "cpu"))
-    assert torch.equal(instruction, twin)
+    instruction, emulated = (run(device, symbol, *arguments, block=(threads, 1, 1)) for device in ("cuda", "cpu"))
+    assert torch.equal(instruction, emulated)

@@ -1,4 +1,4 @@
-"""<opkit/wgmma.cuh> in bare kernels. Sums of small integers are exact, so twin and instruction must equal torch."""
+"""<opkit/wgmma.cuh> in bare kernels. Sums of small integers are exact, so emulator and GPU must equal torch."""
 
 from struct import Struct
 

@@ -124,15 +124,21 @@ def test_assemble_reports_registers_or_the_reason(make_unit, nvrtc):
         assemble(artifact)
 
 
-def test_host_runtime_is_a_cached_library():
+def test_host_runtime_is_a_cached_library_whose_build_is_announced(tmp_path, monkeypatch, capsys):
+    (tmp_path / "runtime.cpp").write_text('extern "C" __attribute__((visibility("default"))) int one() { return 1; }')
+    monkeypatch.setattr("opkit.build.runtime._SOURCE", tmp_path / "runtime.cpp")
     path = build_host_runtime(Target("host"))
-    assert ctypes.CDLL(str(path))
-    assert build_host_runtime(Target("host")) == path
+    assert ctypes.CDLL(str(path)).one() == 1
+    assert build_host_runtime(Target("host", checked=True)) == path
+    assert capsys.readouterr().err.count("building the emulator") == 1
 
 
-def test_checked_host_build_has_sanitizers(make_unit):
-    (artifact,) = build([make_unit()], Target("host", checked=True))
-    assert b"__asan_init" in artifact.path.read_bytes()
+def test_the_emulator_gets_the_ptx_that_ships(make_unit, nvrtc):
+    def instructions(target):
+        text = build([make_unit()], target)[0].path.read_text().partition(".entry")[2].partition("}")[0]
+        return [line for line in text.splitlines() if line.strip() and ".loc" not in line]
+
+    assert instructions(Target("host", 90)) == instructions(Target("nvrtc", 90))
 
 
 def test_wrong_calls(monkeypatch):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from opkit.build import Target, build, describe_toolchain, find_ptxas, toolchain
+from opkit.build import Target, build, build_host_runtime, describe_toolchain, find_ptxas, toolchain
 from opkit.build.ptx import driver_needed
 from opkit.build.target import choose_code
 from opkit.errors import BuildError, ToolchainError
@@ -78,12 +78,18 @@ def test_description_has_versions_or_fixes(nvrtc, remove_tools):
     assert find_ptxas() is None
 
 
-@pytest.mark.parametrize(("compiler", "fix"), [("nvrtc", "cuda-toolkit"), ("nvcc", "CUDA_HOME"), ("host", "apt")])
+@pytest.mark.parametrize(("compiler", "fix"), [("nvrtc", "cuda-toolkit"), ("nvcc", "CUDA_HOME"), ("host", "cuda-toolkit")])
 def test_missing_compiler_is_reported_once(make_unit, remove_tools, compiler, fix):
     remove_tools()
     with pytest.raises(ToolchainError) as caught:
         build([make_unit(variant="a"), make_unit(variant="b")], Target(compiler))
     assert str(caught.value).count(fix) == 1
+
+
+def test_the_emulator_names_its_missing_compiler(remove_tools):
+    remove_tools()
+    with pytest.raises(ToolchainError, match=r"needs g\+\+.*apt install"):
+        build_host_runtime(Target("host"))
 
 
 def test_missing_or_broken_ninja(make_unit, nvrtc, remove_tools, tmp_path, monkeypatch):

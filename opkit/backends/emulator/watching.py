@@ -1,8 +1,9 @@
 """Tells the emulator which memory a launch may touch, and holds a pass's results to having been written."""
 
+import gc
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -74,15 +75,15 @@ def _has_unwritten(tensor: Tensor) -> bool:
 class Memory:
     """The regions of one launch, one for each storage. An input's reaches only from its first value to its last."""
 
-    def __init__(self, values: Iterable[object]) -> None:
+    def __init__(self, values: Sequence[Any]) -> None:
         self._watch = watch = _now.watch or _Watch({}, checked=False)
         found: dict[int, Region] = {}
         with without_function_modes():
             for storage in watch.lent:
                 found[storage.data_ptr()] = Region(b"a tensor", storage.data_ptr(), storage.nbytes(), 1, True)
-            for tensor in filter(lambda each: each is not None, (getattr(value, "tensor", None) for value in values)):
-                storage = tensor.untyped_storage()  # type: ignore[union-attr]
-                found[storage.data_ptr()] = _whole(tensor, storage)  # type: ignore[arg-type]
+            carried: list[Tensor] = [value.tensor for value in values if hasattr(value, "tensor")]
+            for tensor in carried if carried or _now.watch else _owners(values):
+                found[tensor.untyped_storage().data_ptr()] = _whole(tensor)
             inputs: dict[int, Region] = {}
             for name, tensor in watch.reads.items():
                 if (key := tensor.untyped_storage().data_ptr()) in found:
@@ -103,6 +104,18 @@ class Memory:
             self._watch.doubts[self._storages[index]] = with_source(f"{symbol} read it{lines}")
 
 
-def _whole(tensor: Tensor, storage: UntypedStorage) -> Region:
+def _whole(tensor: Tensor) -> Region:
     name = f"the {str(tensor.dtype).removeprefix('torch.')} tensor of the shape {tuple(tensor.shape)}"
+    storage = tensor.untyped_storage()
     return Region(name.encode(), storage.data_ptr(), storage.nbytes(), tensor.itemsize, True)
+
+
+def _owners(values: Sequence[Any]) -> Iterator[Tensor]:
+    """For a launch outside any op that is given bare addresses: the live tensors that they point into. This is slow."""
+    addresses = [value for value in values if isinstance(value, int) and value >= 2**16]
+    for each in gc.get_objects() if addresses else ():
+        if type(each) in (Tensor, torch.nn.Parameter) and each.is_cpu:
+            with suppress(RuntimeError):  # it has no storage
+                storage = each.untyped_storage()
+                if any(0 <= address - storage.data_ptr() < storage.nbytes() for address in addresses):
+                    yield each
