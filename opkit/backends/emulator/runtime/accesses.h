@@ -18,7 +18,8 @@ template <class T> void load(Step& s) {
   if (op.space == Space::private_ && s.operand(1).slot >= CONSTANT) {  // a parameter is the same for all lanes
     const Bytes bytes = reading(s, first_lane(s.mask), op.space, s.address(1, 0), size, size);
     if (!s.warp.twinned) {
-      for (int i = 0; i < count; ++i) fill(s, targets[i], [value = bytes.get<T>(i * sizeof(T)).value](int) { return value; });
+      for (int i = 0; i < count; ++i)
+        fill(s, targets[i], [value = bytes.get<T>(i * sizeof(T)).value](int) { return value; });
       return;
     }
   }
@@ -55,7 +56,8 @@ inline void store(Step& s) {
   const Manner manner{op.strong ? Access::strong_write : Access::write};
   for (int lane : s.lanes()) {
     const Packed packed(s, 1, lane);
-    const Bytes bytes = write(s, lane, op.space, s.address(0, lane), packed.size, packed.size, packed.data, packed.doubts, manner);
+    const Bytes bytes =
+        write(s, lane, op.space, s.address(0, lane), packed.size, packed.size, packed.data, packed.doubts, manner);
     if (op.strong) after_strong(s, lane, bytes, false, true);
   }
 }
@@ -67,7 +69,10 @@ inline u64 updated(const Opcode& op, const Type& type, u64 old, u64 b, u64 c, bo
     u64 packed = 0;
     for (int i = 0; i < type.count; ++i) {
       const double x = decode(type, tidy(type.part(old, i))), y = decode(type, tidy(type.part(b, i)));
-      packed |= tidy(encode(type, op.has("add") ? x + y : op.has("min") ? lesser(x, y) : greater(x, y))) << i * type.bits;
+      packed |= tidy(encode(type, op.has("add")   ? x + y
+                                  : op.has("min") ? lesser(x, y)
+                                                  : greater(x, y)))
+                << i * type.bits;
     }
     return packed;
   }
@@ -86,7 +91,8 @@ inline Datum update(Step& s, Bytes bytes, u64 offset, const Type& type, Datum b,
   const Datum old = bytes.get(offset, type.bytes());
   const u64 value = updated(s.op(), type, old.value, b.value, c.value, bytes.region);
   u64 doubt = old.doubt | b.doubt | c.doubt;
-  if (doubt) doubt = value ^ updated(s.op(), type, old.value ^ old.doubt, b.value ^ b.doubt, c.value ^ c.doubt, bytes.region);
+  if (doubt)
+    doubt = value ^ updated(s.op(), type, old.value ^ old.doubt, b.value ^ b.doubt, c.value ^ c.doubt, bytes.region);
   bytes.data += offset, bytes.size = type.bytes();
   if (bytes.doubts) bytes.doubts += offset;
   overwrite(s, bytes, &value, &doubt);
@@ -145,10 +151,13 @@ inline void is_in_space(Step& s) {
 
 inline void rank_of_address(Step& s) {
   const u64 *a = s.in(1), own = s.block.rank;
-  fill(s, s.operand(0).slot, [=](int lane) { return u32(a[lane]) >> RANK_SHIFT ? (u32(a[lane]) >> RANK_SHIFT) - 1 : own; });
+  fill(s, s.operand(0).slot,
+       [=](int lane) { return u32(a[lane]) >> RANK_SHIFT ? (u32(a[lane]) >> RANK_SHIFT) - 1 : own; });
 }
 
-inline u64 in_block(u64 address, u64 rank) { return (address & ~(u64(0xff) << RANK_SHIFT)) | u64(u8(rank + 1)) << RANK_SHIFT; }
+inline u64 in_block(u64 address, u64 rank) {
+  return (address & ~(u64(0xff) << RANK_SHIFT)) | u64(u8(rank + 1)) << RANK_SHIFT;
+}
 
 inline void zero_result(Step& s) {
   fill(s, s.operand(0).slot, [](int) { return 0; });

@@ -23,7 +23,8 @@ inline void require_same_barrier(Step& s, u32 other_pc) {
   const auto is_loose = [](const Opcode& op) { return op.base == "barrier" && !op.has("aligned"); };
   if (other_pc == s.pc || is_loose(s.op()) || is_loose(*other.opcode)) return;
   if (trace_at(s.launch, other_pc) == trace_at(s.launch, s.pc)) return;  // the compiler has copied it
-  fail(s, first_lane(s.mask), {"a divergent barrier: it waits"}, "\nwhile other threads wait" + trace_at(s.launch, other_pc));
+  fail(s, first_lane(s.mask), {"a divergent barrier: it waits"},
+       "\nwhile other threads wait" + trace_at(s.launch, other_pc));
 }
 
 inline void release_if_complete(Launch& launch, Block& block, Barrier& barrier) {
@@ -37,7 +38,9 @@ inline void release_if_complete(Launch& launch, Block& block, Barrier& barrier) 
       const Instruction& instruction = launch.program.code[path.pc];
       const Opcode& op = *instruction.opcode;
       if (!op.has("red")) continue;
-      const u64 result = op.has("popc") ? barrier.votes : op.has("and") ? barrier.votes == barrier.voters : barrier.votes > 0;
+      const u64 result = op.has("popc")  ? barrier.votes
+                         : op.has("and") ? barrier.votes == barrier.voters
+                                         : barrier.votes > 0;
       for (int lane : Lanes{path.mask}) {
         warp.registers[instruction.operands[0].slot].lane[lane] = result;
         if (warp.twinned) warp.twins[instruction.operands[0].slot].lane[lane] = result;
@@ -61,7 +64,8 @@ inline void arrive_in_block(Step& s) {
   for (const Path& path : s.warp.paths) {
     move_to(s, path);
     require_same_barrier(s, pc);
-    if (s.op().has("red")) barrier.votes += lane_count(s.predicate(s.operand_count() - 1) & s.mask), barrier.voters += lane_count(s.mask);
+    if (s.op().has("red"))
+      barrier.votes += lane_count(s.predicate(s.operand_count() - 1) & s.mask), barrier.voters += lane_count(s.mask);
   }
   barrier.warps |= 1u << s.warp.index, barrier.threads = threads, barrier.pc = pc;
   if (s.launch.checked) {
@@ -85,9 +89,11 @@ inline void release_if_complete(Cluster& cluster) {
 inline bool meet_cluster(Step& s) {
   Cluster& cluster = *s.block.cluster;
   if (s.op().has("arrive")) {
-    if (s.warp.cluster_phase > cluster.phase) fail(s, first_lane(s.mask), {"it arrives at its cluster's barrier twice without waiting"});
+    if (s.warp.cluster_phase > cluster.phase)
+      fail(s, first_lane(s.mask), {"it arrives at its cluster's barrier twice without waiting"});
     if (s.launch.checked)
-      cluster.arriving = both(cluster.arriving, s.op().has("relaxed") ? outlook_of(s.warp, s.warp.alive).for_all : history(s, s.warp.alive));
+      cluster.arriving = both(cluster.arriving, s.op().has("relaxed") ? outlook_of(s.warp, s.warp.alive).for_all
+                                                                      : history(s, s.warp.alive));
     ++s.warp.cluster_phase;
     release_if_complete(cluster);
   } else {

@@ -89,7 +89,8 @@ struct Piece {
   Piece(const char* text) : text(text) {}
   Piece(const string& text) : text(text) {}
   Piece(Word text) : text(text) {}
-  template <class T, class = std::enable_if_t<std::is_integral_v<T>>> Piece(T number) : number(number), is_number(true) {}
+  template <class T, class = std::enable_if_t<std::is_integral_v<T>>> Piece(T number)
+      : number(number), is_number(true) {}
 };
 using Pieces = std::initializer_list<Piece>;
 

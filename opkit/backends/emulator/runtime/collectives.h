@@ -12,7 +12,8 @@ inline void shuffle(Step& s) {
   const u64 *b = s.in(2), *c = s.in(3);
   const vector<Slot>& targets = s.operand(0).parts;
   for (int lane : Lanes{s.mask}) {
-    const int by = b[lane] & 31, segment = c[lane] >> 8 & 31, start = lane & segment, bound = start | (c[lane] & 31 & ~segment);
+    const int by = b[lane] & 31, segment = c[lane] >> 8 & 31, start = lane & segment,
+              bound = start | (c[lane] & 31 & ~segment);
     int from = mode == 'b' ? lane ^ by : mode == 'i' ? start | (by & ~segment) : mode == 'u' ? lane - by : lane + by;
     const bool inside = mode == 'u' ? from >= bound : from <= bound;
     if (!inside) from = lane;
@@ -50,7 +51,8 @@ inline void reduce(Step& s) {
   for (int lane : Lanes{s.mask}) {
     if (peers(s, lane) != reduced) {
       reduced = peers(s, lane), total = s.offered.lane[first_lane(reduced)];
-      for (int other : Lanes{reduced & (reduced - 1)}) total = updated(s.op(), s.op().type(), total, s.offered.lane[other], 0, false);
+      for (int other : Lanes{reduced & (reduced - 1)})
+        total = updated(s.op(), s.op().type(), total, s.offered.lane[other], 0, false);
     }
     s.in(0)[lane] = total;
   }

@@ -34,7 +34,8 @@ inline void open_frame(Step& s, int lane, u32 start, const Function& function) {
     mark_unwritten(&s.warp.stacks[at], s.launch.checked ? &s.warp.stack_doubts[at] : nullptr, function.frame_bytes);
 }
 
-inline void pass_values(Step& s, int lane, u32 from_frame, const vector<Span>& from, u32 to_frame, const vector<Span>& to) {
+inline void pass_values(Step& s, int lane, u32 from_frame, const vector<Span>& from, u32 to_frame,
+                        const vector<Span>& to) {
   for (size_t i = 0; i < from.size() && i < to.size(); ++i) {
     const u32 size = std::min(from[i].size, to[i].size);
     const Bytes source = in_stack(s, lane, from_frame + from[i].offset, size, Access::read);
@@ -54,7 +55,9 @@ inline string text_at(Step& s, int lane, u64 address) {
 
 // Each value lies at its natural alignment behind `values`.
 inline string formatted(Step& s, int lane, const string& format, u64 values) {
-  const auto next = [&](int width) { return value_at(s, lane, (values = round_up(values, width) + width) - width, width); };
+  const auto next = [&](int width) {
+    return value_at(s, lane, (values = round_up(values, width) + width) - width, width);
+  };
   string text;
   for (size_t at = 0; at < format.size(); ++at) {
     const size_t end = format[at] == '%' ? format.find_first_not_of("-+ #0123456789.hlz", at + 1) : string::npos;
@@ -81,7 +84,9 @@ inline bool is_built_in(Word name) { return name == "vprintf" || name == "__asse
 
 inline void call_built_in(Step& s, int lane, const Call& call, Word name) {
   const u64 frame = s.row(FRAME)[lane];
-  const auto argument = [&](size_t index) { return index < call.arguments.size() ? value_at(s, lane, frame + call.arguments[index].offset, 8) : 0; };
+  const auto argument = [&](size_t index) {
+    return index < call.arguments.size() ? value_at(s, lane, frame + call.arguments[index].offset, 8) : 0;
+  };
   const string first = text_at(s, lane, argument(0));
   if (name == "__assertfail") fail(s, lane, {"assert(", first, ") failed"});
   fputs(formatted(s, lane, first, argument(1)).c_str(), stdout), fflush(stdout);
@@ -107,9 +112,11 @@ inline void call_function(Step& s) {
     }
     Thread& thread = s.thread(lane);
     const u32 outer = s.row(FRAME)[lane], inner = thread.stack_top;
-    if (inner + callee.frame_bytes > program.stack_bytes || thread.calls.size() > 1000) fail(s, lane, {"its calls overflow the stack"});
+    if (inner + callee.frame_bytes > program.stack_bytes || thread.calls.size() > 1000)
+      fail(s, lane, {"its calls overflow the stack"});
     Activation activation{index, s.pc};
-    if (std::any_of(thread.calls.begin(), thread.calls.end(), [&](const Activation& each) { return each.function == index; }))
+    if (std::any_of(thread.calls.begin(), thread.calls.end(),
+                    [&](const Activation& each) { return each.function == index; }))
       for (Slot slot = callee.first_slot; slot < callee.end_slot; ++slot) activation.saved.push_back(s.get(slot, lane));
     thread.calls.push_back(std::move(activation));
     open_frame(s, lane, inner, callee);

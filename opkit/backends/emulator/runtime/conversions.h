@@ -45,7 +45,8 @@ inline u64 float_to_integer(const Opcode& op, u64 a, u64, u64, u64) {
 // Here .ftz applies only to fp32, and a GPU ignores it on the way to fp16.
 inline u64 one_float(const Opcode& op, u64 bits) {
   const Type &to = op.type(0), &from = op.type(1);
-  const double value = to_whole(op, decode(from, op.ftz && from.bits == 32 && to.exponent != 5 ? flushed(from, bits) : bits));
+  const double value =
+      to_whole(op, decode(from, op.ftz && from.bits == 32 && to.exponent != 5 ? flushed(from, bits) : bits));
   const u64 result = encode(to, limited(op, value), op.has("satfinite"), op.has("rna"));
   return op.ftz && to.bits == 32 ? flushed(to, result) : result;
 }

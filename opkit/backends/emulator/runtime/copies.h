@@ -18,11 +18,14 @@ inline void copy_async(Step& s) {
       memcpy(data, from.data, present);
       if (from.doubts) memcpy(doubts, from.doubts, present);
     }
-    write(s, lane, Space::shared, s.address(0, lane), size, size, data, doubts, {Access::write, &s.thread(lane).copies});
+    write(s, lane, Space::shared, s.address(0, lane), size, size, data, doubts,
+          {Access::write, &s.thread(lane).copies});
   }
 }
 
-inline Background& copies_of(Step& s, int lane) { return s.op().has("bulk") ? s.thread(lane).bulk_copies : s.thread(lane).copies; }
+inline Background& copies_of(Step& s, int lane) {
+  return s.op().has("bulk") ? s.thread(lane).bulk_copies : s.thread(lane).copies;
+}
 
 inline void commit_copies(Step& s) {
   for (int lane : s.lanes()) ++copies_of(s, lane).group;
@@ -51,11 +54,14 @@ class BulkCopy {
  public:
   BulkCopy(Step& s, int lane, MemoryBarrier* barrier) : s_(s), lane_(lane), barrier_(barrier) {}
 
-  Bytes read(Space space, u64 address, u64 size, u64 align) { return reading(s_, lane_, space, address, size, align, manner(Access::read)); }
+  Bytes read(Space space, u64 address, u64 size, u64 align) {
+    return reading(s_, lane_, space, address, size, align, manner(Access::read));
+  }
 
   // With `type`, the values are combined with those that are there.
   void put(Space space, u64 address, u64 align, const Bytes& from, const Type* type = nullptr) {
-    if (!type) return void(write(s_, lane_, space, address, from.size, align, from.data, from.doubts, manner(Access::write)));
+    if (!type)
+      return void(write(s_, lane_, space, address, from.size, align, from.data, from.doubts, manner(Access::write)));
     if (from.size % type->bytes()) fail(s_, lane_, {"a bulk reduction needs whole values"});
     const Bytes to = reading(s_, lane_, space, address, from.size, align, manner(Access::strong_write));
     for (u64 at = 0; at < from.size; at += type->bytes()) update(s_, to, at, *type, from.get(at, type->bytes()), {0});
@@ -70,7 +76,9 @@ class BulkCopy {
   int lane_;
   MemoryBarrier* barrier_;
 
-  Manner manner(Access access) { return {access, barrier_ ? nullptr : &s_.thread(lane_).bulk_copies, true, barrier_ ? barrier_->agent : 0}; }
+  Manner manner(Access access) {
+    return {access, barrier_ ? nullptr : &s_.thread(lane_).bulk_copies, true, barrier_ ? barrier_->agent : 0};
+  }
 };
 
 // Calls `copy(bulk, target)` for each block that a copy into shared memory goes to.
@@ -113,7 +121,8 @@ inline void store_async(Step& s) {
   for (int lane : s.lanes()) {
     Packed packed(s, 1, lane);
     MemoryBarrier& barrier = memory_barrier(s, lane, s.address(2, lane));
-    write(s, lane, Space::shared, s.address(0, lane), packed.size, packed.size, packed.data, packed.doubts, {Access::write, nullptr, true, barrier.agent});
+    write(s, lane, Space::shared, s.address(0, lane), packed.size, packed.size, packed.data, packed.doubts,
+          {Access::write, nullptr, true, barrier.agent});
     BulkCopy(s, lane, &barrier).complete(packed.size);
   }
 }
@@ -127,14 +136,17 @@ struct TensorMap {
 };
 
 // Rows of `width` bytes exchange their 16-byte packs, by bits 7 and up of the address.
-inline u32 swizzled(u32 address, u32 width) { return width > 16 ? address ^ (address >> 7 & (width / 16 - 1)) << 4 : address; }
+inline u32 swizzled(u32 address, u32 width) {
+  return width > 16 ? address ^ (address >> 7 & (width / 16 - 1)) << 4 : address;
+}
 
 // Calls `visit(offset in the box, global address or 0, size)` for the pieces of a box, which cross no 16-byte pack.
 template <class Visit> u64 for_each_piece(Step& s, int lane, int index, const TensorMap& map, Visit visit) {
   const Slot* corner = parts(s, index, map.rank + 1) + 1;
   const u64 width = map.strides[0], row_bytes = map.box[0] * width;
   const s64 first = s32(s.row(corner[0])[lane]);
-  if (first * s64(width) % 16) fail(s, lane, {"misaligned: a tensor copy must start at a multiple of 16 bytes in its rows"});
+  if (first * s64(width) % 16)
+    fail(s, lane, {"misaligned: a tensor copy must start at a multiple of 16 bytes in its rows"});
   u64 rows = 1;
   for (u32 axis = 1; axis < map.rank; ++axis) rows *= map.box[axis];
   for (u64 row = 0; row < rows; ++row) {
@@ -159,10 +171,12 @@ inline TensorMap tensor_map(Step& s, int lane, int index, u32 tile) {
   TensorMap map;
   memcpy(&map, reading(s, lane, Space::generic, s.address(index, lane), 128, 64).data, sizeof map);
   map.type[7] = 0;
-  bool valid = map.mark == TensorMap::MARK && map.rank >= 1 && map.rank <= 5 && find_type(map.type) && map.strides[0] <= 8;
+  bool valid =
+      map.mark == TensorMap::MARK && map.rank >= 1 && map.rank <= 5 && find_type(map.type) && map.strides[0] <= 8;
   for (u32 axis = 0; valid && axis < map.rank; ++axis) valid = map.box[axis] >= 1 && map.box[axis] <= 256;
   if (!valid) fail(s, lane, {"a tensor copy was given something that is no tensor map"});
-  if (!s.op().has(join({map.rank, "d"}))) fail(s, lane, {s.op().name, " was given a tensor map with ", map.rank, " axes"});
+  if (!s.op().has(join({map.rank, "d"})))
+    fail(s, lane, {s.op().name, " was given a tensor map with ", map.rank, " axes"});
   if (tile % 128) fail(s, lane, {"misaligned: the tile of a tensor copy must start at a multiple of 128 bytes"});
   return map;
 }
@@ -174,7 +188,8 @@ inline void tensor_to_shared(Step& s) {
     const TensorMap map = tensor_map(s, lane, 1, s.address(0, lane));
     for_each_target(s, lane, 2, [&](BulkCopy& bulk, u32 tile) {
       bulk.complete(for_each_piece(s, lane, 1, map, [&](u32 offset, u64 global, u64 size) {
-        const Bytes from = global ? bulk.read(Space::global, global, size, 1) : Bytes{zeros, nullptr, nullptr, nullptr, nullptr, size};
+        const Bytes from =
+            global ? bulk.read(Space::global, global, size, 1) : Bytes{zeros, nullptr, nullptr, nullptr, nullptr, size};
         bulk.put(Space::shared, swizzled(tile + offset, map.swizzle), 1, from);
       }));
     });
@@ -188,7 +203,9 @@ inline void tensor_to_global(Step& s) {
     const Type* combined = s.op().has("reduce") ? find_type(map.type) : nullptr;
     BulkCopy bulk(s, lane, nullptr);
     for_each_piece(s, lane, 0, map, [&](u32 offset, u64 global, u64 size) {
-      if (global) bulk.put(Space::global, global, 1, bulk.read(Space::shared, swizzled(tile + offset, map.swizzle), size, 1), combined);
+      if (global)
+        bulk.put(Space::global, global, 1, bulk.read(Space::shared, swizzled(tile + offset, map.swizzle), size, 1),
+                 combined);
     });
   }
 }
@@ -204,18 +221,25 @@ inline const Form COPY_FORMS[] = {
     {"cp async mbarrier arrive noinc? $own? b64", "m", arrive_after_copies, 80, Effect::other},
     {"cp async bulk commit_group", "", commit_copies, 90, Effect::other},
     {"cp async bulk wait_group read?", "a", wait_for_copies, 90, Effect::other},
-    {"cp async bulk shared::cta|shared::cluster global " ON_BARRIER "L2::cache_hint?", "mmam?a", bulk_to_shared, 90, Effect::other},
-    {"cp async bulk shared::cluster global " ON_BARRIER "multicast::cluster L2::cache_hint?", "mmama?a", bulk_to_shared, 90, Effect::other},
-    {"cp async bulk shared::cluster shared::cta mbarrier::complete_tx::bytes", "mmam", bulk_to_shared, 90, Effect::other},
+    {"cp async bulk shared::cta|shared::cluster global " ON_BARRIER "L2::cache_hint?", "mmam?a", bulk_to_shared, 90,
+     Effect::other},
+    {"cp async bulk shared::cluster global " ON_BARRIER "multicast::cluster L2::cache_hint?", "mmama?a", bulk_to_shared,
+     90, Effect::other},
+    {"cp async bulk shared::cluster shared::cta mbarrier::complete_tx::bytes", "mmam", bulk_to_shared, 90,
+     Effect::other},
     {"cp async bulk " TO_GLOBAL, "mma?a", bulk_to_global, 90, Effect::other},
-    {"cp reduce async bulk " TO_GLOBAL "add|min|max noftz? s32|u32|u64|s64|f32|f64|f16|bf16", "mma?a", bulk_to_global, 90, Effect::other},
+    {"cp reduce async bulk " TO_GLOBAL "add|min|max noftz? s32|u32|u64|s64|f32|f64|f16|bf16", "mma?a", bulk_to_global,
+     90, Effect::other},
     {"cp async bulk prefetch L2 global L2::cache_hint?", "ma?a", nothing, 90},
-    {"cp async bulk tensor $rank shared::cta|shared::cluster global tile? " ON_BARRIER "L2::cache_hint?", "mmm?a", tensor_to_shared, 90, Effect::other},
-    {"cp async bulk tensor $rank shared::cluster global tile? " ON_BARRIER "multicast::cluster L2::cache_hint?", "mmma?a", tensor_to_shared, 90, Effect::other},
+    {"cp async bulk tensor $rank shared::cta|shared::cluster global tile? " ON_BARRIER "L2::cache_hint?", "mmm?a",
+     tensor_to_shared, 90, Effect::other},
+    {"cp async bulk tensor $rank shared::cluster global tile? " ON_BARRIER "multicast::cluster L2::cache_hint?",
+     "mmma?a", tensor_to_shared, 90, Effect::other},
     {"cp async bulk tensor $rank " TO_GLOBAL "tile?", "mm?a", tensor_to_global, 90, Effect::other},
     {"cp reduce async bulk tensor $rank " TO_GLOBAL "add|min|max tile?", "mm?a", tensor_to_global, 90, Effect::other},
     {"cp async bulk prefetch tensor $rank L2 global tile? L2::cache_hint?", "m?a", nothing, 90},
-    {"st async weak? shared::cluster? " ON_BARRIER "v2|v4? b32|b64|u32|u64|s32|s64|f32|f64", "mAm", store_async, 90, Effect::other},
+    {"st async weak? shared::cluster? " ON_BARRIER "v2|v4? b32|b64|u32|u64|s32|s64|f32|f64", "mAm", store_async, 90,
+     Effect::other},
 };
 
 #undef ON_BARRIER

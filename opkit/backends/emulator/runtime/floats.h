@@ -44,12 +44,17 @@ inline u64 result_bits(const Opcode& op, const Type& type, double value) {
 
 template <class Operation, class T, bool Flushes> void on_floats(Step& s) {
   const u64 *a = s.in(1), *b = source(s, 2), *c = source(s, 3);
-  const auto tidy = [](T x) { return Flushes && std::fabs(x) < std::numeric_limits<T>::min() ? std::copysign(T(0), x) : x; };
+  const auto tidy = [](T x) {
+    return Flushes && std::fabs(x) < std::numeric_limits<T>::min() ? std::copysign(T(0), x) : x;
+  };
   fill(s, s.operand(0).slot, [=](int lane) {
-    const T first = tidy(from_bits<T>(a[lane])), second = tidy(from_bits<T>(b[lane])), third = tidy(from_bits<T>(c[lane]));
+    const T first = tidy(from_bits<T>(a[lane])), second = tidy(from_bits<T>(b[lane])),
+            third = tidy(from_bits<T>(c[lane]));
     T x = tidy(Operation::of(first, second, third));
     // What rounds up to the least normal number is flushed too, unless it would with all 24 bits.
-    if (Flushes && std::fabs(x) == T(0x1p-126) && std::fabs(T(Operation::template of<double>(first, second, third) * 0x1p126)) < 1) x *= 0;
+    if (Flushes && std::fabs(x) == T(0x1p-126) &&
+        std::fabs(T(Operation::template of<double>(first, second, third) * 0x1p126)) < 1)
+      x *= 0;
     return sizeof(T) == 4 && x != x ? NAN32 : to_bits(x);
   });
 }

@@ -29,7 +29,8 @@ inline Opcode decode_opcode(Word name, const Module& module) {
   if (found == forms.end()) not_emulated({"the instruction ", name});
   const Form& form = **found;
   if (form.arch == ONLY_90A ? module.arch != 90 || !module.arch_specific : module.arch < form.arch)
-    invalid({name, " needs compute_", std::abs(form.arch), form.arch == ONLY_90A ? "a" : " or later", ", but it is built for compute_", module.arch});
+    invalid({name, " needs compute_", std::abs(form.arch), form.arch == ONLY_90A ? "a" : " or later",
+             ", but it is built for compute_", module.arch});
   op.form = found - forms.begin();
   op.operands = form.operands, op.effect = form.effect, op.scalar = form.action.scalar;
   op.outcomes = outcomes_of(op);

@@ -145,10 +145,13 @@ inline u64 looked_up(u64 a, u64 b, u64 c, u64 table) {
 
 // dp4a and dp2a: `count` parts of a, times bytes of b.
 inline u64 dot(const Opcode& op, u64 a, u64 b, int count) {
-  const auto part = [](const Type& type, u64 x, int bits) { return type.kind == 's' ? sign_extended(x, bits) : s64(x & low_bits(bits)); };
+  const auto part = [](const Type& type, u64 x, int bits) {
+    return type.kind == 's' ? sign_extended(x, bits) : s64(x & low_bits(bits));
+  };
   if (op.has("hi")) b >>= 16;
   u64 total = 0;
-  for (int i = 0; i < count; ++i) total += part(op.type(0), a >> i * 32 / count, 32 / count) * part(op.type(1), b >> i * 8, 8);
+  for (int i = 0; i < count; ++i)
+    total += part(op.type(0), a >> i * 32 / count, 32 / count) * part(op.type(1), b >> i * 8, 8);
   return total;
 }
 
@@ -169,7 +172,8 @@ inline u64 distances(const Opcode& op, u64 a, u64 b, u64 c, u64) {
   const int bits = 32 / (op.base.back() - '0');
   const bool adds = op.has("add");
   u64 result = adds ? c : 0;
-  for (int at = 0; at < 32; at += bits) result += distance(a >> at & low_bits(bits), b >> at & low_bits(bits)) << (adds ? 0 : at);
+  for (int at = 0; at < 32; at += bits)
+    result += distance(a >> at & low_bits(bits), b >> at & low_bits(bits)) << (adds ? 0 : at);
   return result;
 }
 

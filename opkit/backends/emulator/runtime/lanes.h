@@ -32,8 +32,8 @@ inline void each_lane(Step& s) {
 }
 
 // An operation on up to three values of one type, for the instructions that kernels spend their time in.
-#define OPERATION(Name, ...) \
-  struct Name {              \
+#define OPERATION(Name, ...)                                                 \
+  struct Name {                                                              \
     template <class T> static auto of(T a, T b, T c) { return __VA_ARGS__; } \
   }
 

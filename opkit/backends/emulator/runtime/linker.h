@@ -200,7 +200,8 @@ class Linker {
     if (!find_type(type.substr(1))) not_emulated({"a register declared ", type});
     do {
       const Word name = in_.next();
-      if (in_.take("<")) scopes_[scope_].ranges[name] = {NO_SLOT, 0, u32(in_.number()), type == ".pred"}, in_.expect(">");
+      if (in_.take("<"))
+        scopes_[scope_].ranges[name] = {NO_SLOT, 0, u32(in_.number()), type == ".pred"}, in_.expect(">");
       else scopes_[scope_].symbols[name] = {VIRTUAL + registers_++, 0, 0, type == ".pred"};
     } while (in_.take(","));
     in_.expect(";");

@@ -89,7 +89,7 @@ struct Warp {
   std::unique_ptr<u8[]> stacks, stack_doubts;
   Thread threads[LANES];
   Tick synced, met;  // its last __syncwarp, and its last operation of all lanes together
-  int barrier;  // at which it has arrived
+  int barrier;       // at which it has arrived
   u32 cluster_phase;
   Background products;
   u32 products_done, product_fences;
@@ -97,8 +97,8 @@ struct Warp {
 };
 
 struct Barrier {
-  u32 warps = 0;                // one bit for each that has arrived
-  u32 threads = 0;              // that it waits for; 0 means all
+  u32 warps = 0;    // one bit for each that has arrived
+  u32 threads = 0;  // that it waits for; 0 means all
   u32 votes = 0, voters = 0;
   u32 pc = 0;
   Outlook outlook;
@@ -232,6 +232,7 @@ inline string trace_at(const Launch& launch, u32 pc) { return trace(launch.progr
 inline const Slot* parts(const Step& s, int index, size_t count) {
   const vector<Slot>& found = s.operand(index).parts;
   if (found.size() != count)
-    fail(s, first_lane(s.mask), {s.op().name, " needs ", count, " registers in operand ", index + 1, ", not ", found.size()});
+    fail(s, first_lane(s.mask),
+         {s.op().name, " needs ", count, " registers in operand ", index + 1, ", not ", found.size()});
   return found.data();
 }

@@ -10,7 +10,9 @@ struct Fragment {
   const Type& type;
   int rows, columns, run;
 
-  static Fragment operand(const Type& type, int rows, int depth) { return {type, rows, depth, std::max(32 / type.bits, 1)}; }
+  static Fragment operand(const Type& type, int rows, int depth) {
+    return {type, rows, depth, std::max(32 / type.bits, 1)};
+  }
   static Fragment sums(const Type& type, int rows, int columns) { return {type, rows, columns, 2}; }
 
   int per_register() const { return std::max(32 / type.bits, 1); }
@@ -44,7 +46,8 @@ struct Fragment {
 };
 
 // c (m x n) += a (m x k) b (k x n), where n is a multiple of 8.
-inline void multiply_add(double* __restrict c, const double* __restrict a, const double* __restrict b, int m, int n, int k) {
+inline void multiply_add(double* __restrict c, const double* __restrict a, const double* __restrict b, int m, int n,
+                         int k) {
   for (int row = 0; row < m; ++row) {
     for (int start = 0; start < n; start += 8) {
       double sums[8];
@@ -61,7 +64,8 @@ inline void product(Step& s) {
   const Opcode& op = s.op();
   const bool implied = op.types.size() == 2;
   const Type& half = *find_type("f16");
-  const Fragment a = Fragment::operand(implied ? half : op.type(1), op.m, op.k), b = Fragment::operand(implied ? half : op.type(2), op.n, op.k);
+  const Fragment a = Fragment::operand(implied ? half : op.type(1), op.m, op.k),
+                 b = Fragment::operand(implied ? half : op.type(2), op.n, op.k);
   const Fragment c = Fragment::sums(*op.types.back(), op.m, op.n), d = Fragment::sums(op.type(0), op.m, op.n);
   double left[512], right[512], sums[256];
   a.read(s, parts(s, 1, implied ? 8 : a.registers()), left, op.k, 1);
@@ -76,13 +80,15 @@ inline void move_fragment(Step& s) {
   const Opcode& op = s.op();
   const Type& type = op.type();
   const bool stores = op.has("store"), is_b = op.has("b"), is_operand = is_b || op.has("a");
-  const Fragment fragment = is_operand ? Fragment::operand(type, is_b ? op.n : op.m, op.k) : Fragment::sums(type, op.m, op.n);
+  const Fragment fragment =
+      is_operand ? Fragment::operand(type, is_b ? op.n : op.m, op.k) : Fragment::sums(type, op.m, op.n);
   const int count = is_operand && type.name == "f16" ? 8 : fragment.registers(), width = type.bytes();
   const Slot* slots = parts(s, stores, count);
   const bool along_rows = op.has("row") != is_b;
   const u64 start = s.address(!stores, 0);
   const u64 pitch = s.operand_count() > 2 ? u32(s.in(2)[0]) : along_rows ? fragment.columns : fragment.rows;
-  if (start % 16 || pitch * width % 16) fail(s, 0, {"misaligned: a WMMA matrix and each of its rows must start at a multiple of 16 bytes"});
+  if (start % 16 || pitch * width % 16)
+    fail(s, 0, {"misaligned: a WMMA matrix and each of its rows must start at a multiple of 16 bytes"});
   fragment.for_each(count, [&](int index, int part, int lane, int row, int column) {
     const u64 address = start + (along_rows ? row * pitch + column : column * pitch + row) * width;
     const int shift = part * type.bits;
@@ -115,7 +121,8 @@ inline void load_matrices(Step& s) {
   }
   for (int i = 0; i < count; ++i) {
     for (int lane = 0; lane < LANES; ++lane) {
-      const int low = 64 * i + place_in_matrix(transposed, lane, 0), high = 64 * i + place_in_matrix(transposed, lane, 1);
+      const int low = 64 * i + place_in_matrix(transposed, lane, 0),
+                high = 64 * i + place_in_matrix(transposed, lane, 1);
       s.put(targets[i], lane, {values[low] | u64(values[high]) << 16, doubts[low] | u64(doubts[high]) << 16});
     }
   }
@@ -133,13 +140,16 @@ inline void store_matrices(Step& s) {
       values[at] = datum.value >> i % 2 * 16, doubts[at] = datum.doubt >> i % 2 * 16;
     }
   }
-  for (int lane = 0; lane < 8 * count; ++lane) write(s, lane, Space::shared, s.address(0, lane), 16, 16, values + 8 * lane, doubts + 8 * lane);
+  for (int lane = 0; lane < 8 * count; ++lane)
+    write(s, lane, Space::shared, s.address(0, lane), 16, 16, values + 8 * lane, doubts + 8 * lane);
 }
 
 inline void transpose_matrix(Step& s) {
   u16 values[64];
   for (int i = 0; i < 64; ++i) values[i] = s.in(1)[i / 2] >> i % 2 * 16;
-  fill(s, s.operand(0).slot, [&](int lane) { return values[place_in_matrix(true, lane, 0)] | u64(values[place_in_matrix(true, lane, 1)]) << 16; });
+  fill(s, s.operand(0).slot, [&](int lane) {
+    return values[place_in_matrix(true, lane, 0)] | u64(values[place_in_matrix(true, lane, 1)]) << 16;
+  });
 }
 
 #define MMA "mma sync aligned row col "

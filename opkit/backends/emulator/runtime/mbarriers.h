@@ -7,7 +7,8 @@ constexpr s64 MOST_COUNT = (1 << 20) - 1;
 
 inline u32 shared_address(Step& s, int index, int lane) {
   const u64 address = s.address(index, lane);
-  if (s.op().space != Space::shared && window_of(address) != SHARED_WINDOW) fail(s, lane, {"an mbarrier must lie in shared memory"});
+  if (s.op().space != Space::shared && window_of(address) != SHARED_WINDOW)
+    fail(s, lane, {"an mbarrier must lie in shared memory"});
   return address;
 }
 
@@ -23,7 +24,8 @@ inline MemoryBarrier& memory_barrier(Step& s, int lane, u32 address) {
 inline void count_down(Step& s, int lane, MemoryBarrier& barrier, s64 arrivals, s64 bytes) {
   ++s.launch.changes;
   barrier.pending -= arrivals, barrier.bytes -= bytes;
-  if (barrier.pending < 0) fail(s, lane, {"an mbarrier gets more than the ", barrier.expected, " arrivals that it expects"});
+  if (barrier.pending < 0)
+    fail(s, lane, {"an mbarrier gets more than the ", barrier.expected, " arrivals that it expects"});
   if (barrier.pending || barrier.bytes) return;
   ++barrier.phase;
   barrier.pending = barrier.expected;
@@ -33,7 +35,8 @@ inline void count_down(Step& s, int lane, MemoryBarrier& barrier, s64 arrivals, 
 // Whoever sees the barrier's phase end may rely on what has been copied for it so far.
 inline void note_copied(Step& s, MemoryBarrier& barrier) {
   if (s.launch.checked)
-    barrier.arriving = both(barrier.arriving, std::make_shared<const Times>(Times{{key_of(THREAD, barrier.agent), ++s.launch.now}}));
+    barrier.arriving =
+        both(barrier.arriving, std::make_shared<const Times>(Times{{key_of(THREAD, barrier.agent), ++s.launch.now}}));
 }
 
 inline void initialize_barrier(Step& s) {
@@ -68,7 +71,8 @@ inline void arrive_at_barrier(Step& s) {
 inline void count_bytes(Step& s) {
   for (int lane : s.lanes()) {
     const s64 bytes = u32(s.in(1)[lane]);
-    count_down(s, lane, memory_barrier(s, lane, shared_address(s, 0, lane)), 0, s.op().has("expect_tx") ? -bytes : bytes);
+    count_down(s, lane, memory_barrier(s, lane, shared_address(s, 0, lane)), 0,
+               s.op().has("expect_tx") ? -bytes : bytes);
   }
 }
 
@@ -88,7 +92,8 @@ inline const Form MBARRIER_FORMS[] = {
     {"mbarrier init $own? b64", "ma", initialize_barrier, 80, Effect::other},
     {"mbarrier inval $own? b64", "m", invalidate_barrier, 80, Effect::other},
     {"mbarrier arrive|arrive_drop noComplete? release? cta? $own? b64", "dm?a", arrive_at_barrier, 80, Effect::other},
-    {"mbarrier arrive|arrive_drop expect_tx? release|relaxed? cta|cluster? $shared? b64", "dm?a", arrive_at_barrier, 90, Effect::other},
+    {"mbarrier arrive|arrive_drop expect_tx? release|relaxed? cta|cluster? $shared? b64", "dm?a", arrive_at_barrier, 90,
+     Effect::other},
     {"mbarrier expect_tx|complete_tx relaxed? cta|cluster? $shared? b64", "ma", count_bytes, 90, Effect::other},
     {"mbarrier test_wait parity? acquire? cta|cluster? $own? b64", "dma", test_barrier, 80, Effect::other},
     {"mbarrier try_wait parity? acquire? cta|cluster? $own? b64", "dma?a", test_barrier, 90, Effect::other},

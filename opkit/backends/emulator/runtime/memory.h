@@ -59,7 +59,8 @@ struct Nearest {
   }
 };
 
-[[noreturn, gnu::noinline]] inline void out_of_bounds(Step& s, int lane, u64 address, u64 size, bool shared, Access access) {
+[[noreturn, gnu::noinline]] inline void out_of_bounds(Step& s, int lane, u64 address, u64 size, bool shared,
+                                                      Access access) {
   Nearest nearest{address, size};
   if (shared) {
     for (const SharedVariable& each : s.launch.shared) nearest.consider(each.name, each.span.offset, each.span.size);
@@ -68,12 +69,15 @@ struct Nearest {
     if (address < 65536) nearest.text = "through a null pointer";
   }
   bool doubtful = false;
-  for (const Operand& operand : s.instruction->operands) doubtful |= !operand.written && s.get(operand.slot, lane).doubt;
+  for (const Operand& operand : s.instruction->operands)
+    doubtful |= !operand.written && s.get(operand.slot, lane).doubt;
   const string cause = "\nafter a read of unwritten memory" + trace_at(s.launch, s.launch.unwritten_read);
   fail(s, lane, {"out of bounds: it ", verb(access, false), " ", size, " bytes ", nearest.text}, doubtful ? cause : "");
 }
 
-inline bool holds(u64 start, u64 length, u64 address, u64 size) { return size <= length && address - start <= length - size; }
+inline bool holds(u64 start, u64 length, u64 address, u64 size) {
+  return size <= length && address - start <= length - size;
+}
 
 inline const SharedVariable* shared_variable(const Launch& launch, u32 offset, u64 size) {
   for (const SharedVariable& each : launch.shared)
@@ -86,7 +90,8 @@ inline Block& owner_of(Step& s, int lane, u32 address) {
   if (!rank) return s.block;
   if (rank > s.block.cluster->blocks.size()) out_of_bounds(s, lane, address, 1, true, Access::read);
   Block& owner = s.block.cluster->blocks[rank - 1];
-  if (!owner.live_warps) fail(s, lane, {"it reaches into the shared memory of block ", owner.place.text(), ", which has ended"});
+  if (!owner.live_warps)
+    fail(s, lane, {"it reaches into the shared memory of block ", owner.place.text(), ", which has ended"});
   return owner;
 }
 
@@ -125,15 +130,23 @@ inline Bytes in_stack(Step& s, int lane, u64 offset, u64 size, Access access) {
   if (!holds(0, s.thread(lane).stack_top, offset, size))
     fail(s, lane, {"out of bounds: it ", verb(access, false), " outside the thread's own arrays"});
   offset += u64(lane) * s.launch.program.stack_bytes;
-  return {&s.warp.stacks[offset], s.launch.checked ? &s.warp.stack_doubts[offset] : nullptr, nullptr, nullptr, nullptr, size};
+  return {&s.warp.stacks[offset],
+          s.launch.checked ? &s.warp.stack_doubts[offset] : nullptr,
+          nullptr,
+          nullptr,
+          nullptr,
+          size};
 }
 
 [[noreturn, gnu::noinline]] inline void misaligned(Step& s, int lane, const Bytes& bytes, u64 address, u64 align) {
   const Word name = bytes.region ? Word(bytes.region->name) : bytes.owner ? "shared memory" : "the thread's own memory";
-  fail(s, lane, {"misaligned: an address in ", name, " must be a multiple of ", align, ", and is ", address % align, " past one"});
+  fail(s, lane,
+       {"misaligned: an address in ", name, " must be a multiple of ", align, ", and is ", address % align,
+        " past one"});
 }
 
-[[gnu::always_inline]] inline Bytes locate(Step& s, int lane, Space space, u64 address, u64 size, u64 align, Access access) {
+[[gnu::always_inline]] inline Bytes locate(Step& s, int lane, Space space, u64 address, u64 size, u64 align,
+                                           Access access) {
   const u64 window = space == Space::global ? 0 : window_of(address);
   Bytes bytes;
   if (space == Space::shared || window == SHARED_WINDOW) {
@@ -152,10 +165,12 @@ inline Bytes in_stack(Step& s, int lane, u64 offset, u64 size, Access access) {
 }
 
 // Holds an access against the history of its bytes. `incoming` is what a write will put there.
-[[gnu::noinline]] inline void track(Step& s, int lane, const Bytes& bytes, Manner manner, const u8* incoming = nullptr) {
+[[gnu::noinline]] inline void track(Step& s, int lane, const Bytes& bytes, Manner manner,
+                                    const u8* incoming = nullptr) {
   Launch& launch = s.launch;
   const int grain = bytes.owner ? launch.program.shared_grain : launch.program.global_grain;
-  Record record{s.warp.who + lane, launch.now, s.pc, u32(manner.access), !!manner.background, s.op().block_scope, manner.async_proxy};
+  Record record{s.warp.who + lane,  launch.now,        s.pc, u32(manner.access), !!manner.background,
+                s.op().block_scope, manner.async_proxy};
   Touch touch{s, lane, record, bytes.owner ? s.block.cluster->started : 1, !!bytes.owner};
   if (bytes.owner) {
     const u32 offset = bytes.data - bytes.owner->shared.data();
@@ -166,13 +181,15 @@ inline Bytes in_stack(Step& s, int lane, u64 offset, u64 size, Access access) {
   }
   const u64 width = 1 << grain, count = (bytes.size + width - 1) >> grain;
   for (u64 i = 0; i < count; ++i, touch.offset += width) {
-    touch.apply(bytes.cells[i], !incoming || memcmp(incoming + i * width, bytes.data + i * width, std::min(width, bytes.size)));
+    touch.apply(bytes.cells[i],
+                !incoming || memcmp(incoming + i * width, bytes.data + i * width, std::min(width, bytes.size)));
     if (manner.agent && manner.access == Access::write) bytes.cells[i].writer.who = manner.agent;
     for (Record& other : bytes.cells[i].others)
       if (manner.agent && other.pc == s.pc && other.who == record.who) other.who = manner.agent;
   }
   if (!manner.background) return;
-  if (manner.background->started.size() > 1 << 20) fail(s, lane, {"it starts background work without end, and never waits"});
+  if (manner.background->started.size() > 1 << 20)
+    fail(s, lane, {"it starts background work without end, and never waits"});
   manner.background->started.push_back({bytes.cells, u32(count), manner.background->group});
 }
 
@@ -194,14 +211,15 @@ inline void overwrite(Step& s, const Bytes& bytes, const void* data, const void*
     note_doubtful_store(s, *bytes.region, reinterpret_cast<u64>(bytes.data) - bytes.region->start, bytes.size);
 }
 
-[[gnu::always_inline]] inline Bytes write(Step& s, int lane, Space space, u64 address, u64 size, u64 align, const void* data,
-                                          const void* doubts, Manner manner = {Access::write}) {
+[[gnu::always_inline]] inline Bytes write(Step& s, int lane, Space space, u64 address, u64 size, u64 align,
+                                          const void* data, const void* doubts, Manner manner = {Access::write}) {
   const Bytes bytes = locate(s, lane, space, address, size, align, manner.access);
   if (bytes.cells) track(s, lane, bytes, manner, static_cast<const u8*>(data));
   overwrite(s, bytes, data, doubts);
   return bytes;
 }
 
-inline void write_value(Step& s, int lane, Space space, u64 address, int width, Datum datum, Manner manner = {Access::write}) {
+inline void write_value(Step& s, int lane, Space space, u64 address, int width, Datum datum,
+                        Manner manner = {Access::write}) {
   write(s, lane, space, address, width, width, &datum.value, &datum.doubt, manner);
 }

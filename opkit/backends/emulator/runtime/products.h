@@ -11,7 +11,8 @@ struct Tile {
   bool transposed;  // the depth is its outer axis
 
   Tile(Step& s, u64 descriptor, bool transposed) : transposed(transposed) {
-    start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4, stride = (descriptor >> 32 & 0x3fff) << 4;
+    start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4,
+    stride = (descriptor >> 32 & 0x3fff) << 4;
     swizzle = descriptor >> 62 ? 256 >> (descriptor >> 62) : 16;
     if (descriptor >> 49 & 7) not_emulated({"a wgmma descriptor with a base offset", trace_at(s.launch, s.pc)});
   }
@@ -20,11 +21,13 @@ struct Tile {
   u32 address(u32 outer, u32 inner) const {
     const bool exchanged = transposed && swizzle == 16;
     const u32 across = exchanged ? stride : leading, down = exchanged ? leading : stride;
-    return swizzled(start + outer % 8 * swizzle + outer / 8 * down + inner % swizzle + inner / swizzle * across, swizzle);
+    return swizzled(start + outer % 8 * swizzle + outer / 8 * down + inner % swizzle + inner / swizzle * across,
+                    swizzle);
   }
 
   // Reads `count` rows from `first` into `matrices[twin][row * row_step + depth * depth_step]`.
-  void read(Step& s, const Type& type, int first, int count, double* const matrices[2], int row_step, int depth_step) const {
+  void read(Step& s, const Type& type, int first, int count, double* const matrices[2], int row_step,
+            int depth_step) const {
     const int width = type.bytes(), pack = 16 / width, depths = s.op().k;
     const Manner manner{Access::read, &s.warp.products, true};
     for (int outer = 0; outer < (transposed ? depths : count); ++outer) {
@@ -32,7 +35,8 @@ struct Tile {
         const u32 at = transposed ? address(outer, (first + inner) * width) : address(first + outer, inner * width);
         const Bytes bytes = reading(s, 0, Space::shared, at, 16, 16, manner);
         for (int i = 0; i < pack; ++i) {
-          const int place = transposed ? (inner + i) * row_step + outer * depth_step : outer * row_step + (inner + i) * depth_step;
+          const int place =
+              transposed ? (inner + i) * row_step + outer * depth_step : outer * row_step + (inner + i) * depth_step;
           const Datum datum = bytes.get(i * width, width);
           matrices[1][place] = matrices[0][place] = decode(type, datum.value);
           if (datum.doubt) matrices[1][place] = decode(type, datum.value ^ datum.doubt);
@@ -56,10 +60,12 @@ inline void claim_sums(Step& s, const vector<Slot>& sums, bool adds) {
 // a, if it is a tile, and b are transposed.
 inline void start_product(Step& s) {
   const Opcode& op = s.op();
-  const bool a_is_tile = s.operand(1).parts.size() == 1, is_float = op.type(1).is_float(), has_order = op.type(1).bits == 16;
+  const bool a_is_tile = s.operand(1).parts.size() == 1, is_float = op.type(1).is_float(),
+             has_order = op.type(1).bits == 16;
   const int count = 4 + 2 * is_float + (has_order ? 1 + a_is_tile : 0);
   if (s.operand_count() != count) fail(s, 0, {op.name, " needs ", count, " operands, not ", s.operand_count()});
-  if (s.launch.block.count() < (s.warp.index / 4 + 1) * 4 * LANES) fail(s, 0, {"wgmma needs all four warps of a warpgroup"});
+  if (s.launch.block.count() < (s.warp.index / 4 + 1) * 4 * LANES)
+    fail(s, 0, {"wgmma needs all four warps of a warpgroup"});
   const Fragment a = Fragment::operand(op.type(1), 16, op.k), d = Fragment::sums(op.type(0), 16, op.n);
   const Slot* targets = parts(s, 0, d.registers());
   const bool adds = s.in(3)[0] & 1, negated = is_float && (s32(s.in(4)[0]) < 0) != (s32(s.in(5)[0]) < 0);
@@ -96,7 +102,8 @@ inline void watch_sums(Step& s) {
   const vector<Operand>& operands = s.instruction->operands;
   if (s.op().base == "wgmma") return;
   if (s.op().base == "mov" && operands[0].parts.size() == 1 && operands[1].parts.size() == 1) {
-    warp.product_states[operands[0].slot] = operands[1].slot < CONSTANT ? warp.product_states[operands[1].slot] : ProductState{};
+    warp.product_states[operands[0].slot] =
+        operands[1].slot < CONSTANT ? warp.product_states[operands[1].slot] : ProductState{};
     return;
   }
   for (const Operand& operand : operands) {

@@ -99,7 +99,8 @@ struct Touch {
 
   [[noreturn, gnu::noinline]] void report(const Record& earlier, const char* kind, const char* reason) const {
     string other = thread_name(s.launch, earlier.who);
-    if ((earlier.who ^ record.who) >> BLOCK) other += " of block " + s.launch.grid.place_of(earlier.who >> BLOCK).text();
+    if ((earlier.who ^ record.who) >> BLOCK)
+      other += " of block " + s.launch.grid.place_of(earlier.who >> BLOCK).text();
     if (earlier.pending || earlier.who & AGENT) other = string(s.launch.program.code[earlier.pc].opcode->name);
     fail(s, lane, {kind, ": it ", verb(record.access(), false), " byte ", offset, " of ", name},
          join({"\nwhich ", other, " ", verb(earlier.access(), true), reason, trace_at(s.launch, earlier.pc)}));
@@ -136,7 +137,8 @@ struct Touch {
       cell = {record};
     } else {  // keep the first access that is not over, and the latest
       const Record &first = cell.others[0], &second = cell.others[1];
-      const bool spare = !counts(first) || (writes(first.access()) <= writes(record.access()) && is_over(s, lane, first));
+      const bool spare =
+          !counts(first) || (writes(first.access()) <= writes(record.access()) && is_over(s, lane, first));
       if (spare) cell.others[0] = record;
       else if (record.pending || !second.pending || !counts(second)) cell.others[1] = record;
     }
@@ -150,7 +152,8 @@ inline void finish(Step& s, Background& work, u32 group, Who starter, Who who) {
     for (u32 i = 0; i < work.started[done].count; ++i) {
       Cell& cell = work.started[done].cells[i];
       for (Record* record : {&cell.writer, &cell.others[0], &cell.others[1]})
-        if (record->pending && record->who == starter) record->pending = false, record->who = who, record->tick = s.launch.now;
+        if (record->pending && record->who == starter)
+          record->pending = false, record->who = who, record->tick = s.launch.now;
     }
   }
   work.started.erase(work.started.begin(), work.started.begin() + done);

@@ -66,13 +66,15 @@ EXPORT Status opkit_link(Module* module, const char* symbol, KernelFacts* facts)
     Program& p = module->programs.emplace_back();
     const auto kernel = module->definitions.find(symbol);
     Linker(*module, p).link(kernel == module->definitions.end() ? symbol : kernel->first);
-    *facts = {&p, p.coverage.data(), u32(p.code.size()), p.static_shared_bytes, p.parameter_bytes, p.most_threads, p.cluster, p.required_block};
+    *facts = {
+        &p,        p.coverage.data(), u32(p.code.size()), p.static_shared_bytes, p.parameter_bytes, p.most_threads,
+        p.cluster, p.required_block};
     return Status::done;
   });
 }
 
-// A line for each instruction, with tabs between: its opcode, its form, whether it has a guard, where it jumps to or -1,
-// and its source lines.
+// A line for each instruction, with tabs between: its opcode, its form, whether it has a guard, where it jumps to or
+// -1, and its source lines.
 EXPORT Status opkit_list(const Program* program) {
   return guarded([&] {
     answer.clear();
@@ -86,7 +88,8 @@ EXPORT Status opkit_list(const Program* program) {
   });
 }
 
-// A line for each row of the instruction tables: its pattern written out, its operands, its architecture and its effect.
+// A line for each row of the instruction tables: its pattern written out, its operands, its architecture and its
+// effect.
 EXPORT Status opkit_forms() {
   return guarded([&] {
     answer.clear();
@@ -104,7 +107,8 @@ EXPORT Status opkit_forms() {
 
 EXPORT Status opkit_start(Program* program, const GivenLaunch* given, Scheduler** scheduler) {
   return guarded([&] {
-    Launch launch{*program, given->grid, given->block, given->dynamic_shared, given->multiprocessors, !!given->checked, !!given->reversed};
+    Launch launch{*program,         given->grid,      given->block, given->dynamic_shared, given->multiprocessors,
+                  !!given->checked, !!given->reversed};
     launch.parameters.assign(given->parameters, given->parameters + program->parameter_bytes);
     for (u32 i = 0; i < given->region_count; ++i) {
       const GivenRegion& region = given->regions[i];
@@ -125,7 +129,8 @@ EXPORT Status opkit_advance(Scheduler* scheduler, double seconds) {
     for (size_t i = 0; i < launch.regions.size(); ++i) {
       Region& region = launch.regions[i];
       if (forget_doubtful(region))
-        answer += join({i, "\t", trace_at(launch, region.doubted_read), "\nand what came of it was stored", trace_at(launch, region.doubted_store), "\f"});
+        answer += join({i, "\t", trace_at(launch, region.doubted_read), "\nand what came of it was stored",
+                        trace_at(launch, region.doubted_store), "\f"});
     }
     return Status::done;
   });

@@ -13,13 +13,16 @@ class Scheduler {
   explicit Scheduler(Launch described) : launch(std::move(described)), total_(clusters_in(launch).count()) {
     const Program& program = launch.program;
     for (const auto& [name, variable] : program.module->variables)
-      if (variable.memory && variable.in_use) launch.regions.push_back({string(plain_name(name)), variable.address(), variable.size, 1, variable.space == ".global"});
+      if (variable.memory && variable.in_use)
+        launch.regions.push_back(
+            {string(plain_name(name)), variable.address(), variable.size, 1, variable.space == ".global"});
     for (Region& region : launch.regions) {
       if (!launch.checked || !region.writable) continue;
       region.doubts.allocate(region.size), region.cells.allocate((region.size >> program.global_grain) + 1);
       find_unwritten(region);
     }
-    for (const SharedVariable& variable : program.shared) launch.shared.push_back({plain_name(variable.name), variable.span});
+    for (const SharedVariable& variable : program.shared)
+      launch.shared.push_back({plain_name(variable.name), variable.span});
     launch.shared.push_back({"the dynamic shared memory", {program.dynamic_shared_start, launch.dynamic_shared}});
   }
 
@@ -69,7 +72,8 @@ class Scheduler {
     block.place = {at.x * size.x + inner.x, at.y * size.y + inner.y, at.z * size.z + inner.z};
     block.who = (block.place.x + launch.grid.x * (block.place.y + launch.grid.y * block.place.z)) << BLOCK & ~AGENT;
     const u64 bytes = round_up(launch.program.dynamic_shared_start + launch.dynamic_shared, 16);
-    if (block.shared.empty() && launch.checked) block.doubts.resize(bytes), block.cells.allocate(bytes >> launch.program.shared_grain);
+    if (block.shared.empty() && launch.checked)
+      block.doubts.resize(bytes), block.cells.allocate(bytes >> launch.program.shared_grain);
     block.shared.resize(bytes);
     mark_unwritten(block.shared.data(), launch.checked ? block.doubts.data() : nullptr, bytes);
     std::fill_n(&block.shared[GROUP_SCRATCH.offset], GROUP_SCRATCH.size, 0);
@@ -81,7 +85,9 @@ class Scheduler {
     for (u32 index = 0; index < block.warps.size(); ++index) start_warp(launch, block, block.warps[index], index);
   }
 
-  template <class Items> auto& in_order(Items& items, size_t index) const { return items[launch.reversed ? items.size() - 1 - index : index]; }
+  template <class Items> auto& in_order(Items& items, size_t index) const {
+    return items[launch.reversed ? items.size() - 1 - index : index];
+  }
 
   void run_round() {
     const u64 changes = launch.changes;
@@ -91,7 +97,8 @@ class Scheduler {
       bool alive = false;
       for (size_t rank = 0; rank < running_[at]->blocks.size(); ++rank) {
         Block& block = in_order(running_[at]->blocks, rank);
-        for (size_t index = 0; index < block.warps.size(); ++index) moved |= run_warp(launch, block, in_order(block.warps, index));
+        for (size_t index = 0; index < block.warps.size(); ++index)
+          moved |= run_warp(launch, block, in_order(block.warps, index));
         alive |= block.live_warps != 0;
       }
       if (alive) continue;
@@ -100,7 +107,8 @@ class Scheduler {
     }
     if (!moved) throw Fault{Status::failed, whereabouts("a deadlock: no thread can go on")};
     // Blocks that wait for a flag in global memory may be waiting for one that has not started.
-    if (launch.polled_global && launch.changes == changes && admitted_ < total_ && running_.size() < MOST_RUNNING) admit();
+    if (launch.polled_global && launch.changes == changes && admitted_ < total_ && running_.size() < MOST_RUNNING)
+      admit();
     if (++launch.rounds % ROUNDS_BETWEEN_LOOKS == 0) look_for_endless_loop();
   }
 
@@ -143,7 +151,8 @@ class Scheduler {
         string doing = path.wait == Wait::none ? "running" : join({"waiting in ", op.name});
         if (path.wait == Wait::lanes) doing += " for the lanes " + hex(warp.threads[first_lane(path.mask)].members);
         doing += trace_at(launch, path.pc);
-        auto party = std::find_if(parties.begin(), parties.end(), [&](const Party& each) { return each.doing == doing; });
+        auto party =
+            std::find_if(parties.begin(), parties.end(), [&](const Party& each) { return each.doing == doing; });
         if (party == parties.end()) party = parties.insert(party, {doing, ~0u, 0});
         party->first = std::min(party->first, warp.who + first_lane(path.mask)), party->count += lane_count(path.mask);
       }
@@ -152,7 +161,8 @@ class Scheduler {
     string text;
     for (size_t i = 0; i < parties.size() && i < 4; ++i) {
       const Party& party = parties[i];
-      text += join({"\n", thread_name(launch, party.first), party.count > 1 ? join({" and ", party.count - 1, " more are "}) : " is ", party.doing});
+      text += join({"\n", thread_name(launch, party.first),
+                    party.count > 1 ? join({" and ", party.count - 1, " more are "}) : " is ", party.doing});
     }
     return text;
   }

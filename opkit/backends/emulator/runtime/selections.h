@@ -8,14 +8,16 @@ inline void move(Step& s) {
   const vector<Slot>&targets = s.operand(0).parts, &sources = s.operand(1).parts;
   const int bits = s.op().type().bits / std::max(targets.size(), sources.size());
   const u64 *a = s.in(1), offset = s.operand(1).offset;
-  if (targets.size() == 1 && sources.size() == 1) return fill(s, targets[0], [=](int lane) { return a[lane] + offset; });
+  if (targets.size() == 1 && sources.size() == 1)
+    return fill(s, targets[0], [=](int lane) { return a[lane] + offset; });
   Row whole{};
   const u64 kept = sources.size() == 1 ? ~u64(0) : low_bits(bits);
   for (size_t i = 0; i < sources.size(); ++i) {
     const u64* part = s.row(sources[i]);
     for (int lane = 0; lane < LANES; ++lane) whole.lane[lane] |= (part[lane] & kept) << i * bits;
   }
-  for (size_t i = 0; i < targets.size(); ++i) fill(s, targets[i], [&](int lane) { return whole.lane[lane] >> i * bits; });
+  for (size_t i = 0; i < targets.size(); ++i)
+    fill(s, targets[i], [&](int lane) { return whole.lane[lane] >> i * bits; });
 }
 
 inline void select(Step& s) {
@@ -31,9 +33,9 @@ enum Outcome { LESS = 1, EQUAL = 2, MORE = 4, UNORDERED = 8 };
 
 inline int outcomes_of(const Opcode& op) {
   static constexpr std::pair<Word, int> COMPARISONS[] = {
-      {"eq", EQUAL},        {"ne", LESS | MORE},  {"lt", LESS},         {"le", LESS | EQUAL},
-      {"gt", MORE},         {"ge", MORE | EQUAL}, {"lo", LESS},         {"ls", LESS | EQUAL},
-      {"hi", MORE},         {"hs", MORE | EQUAL}, {"nan", UNORDERED},   {"num", LESS | EQUAL | MORE},
+      {"eq", EQUAL}, {"ne", LESS | MORE},  {"lt", LESS},       {"le", LESS | EQUAL},
+      {"gt", MORE},  {"ge", MORE | EQUAL}, {"lo", LESS},       {"ls", LESS | EQUAL},
+      {"hi", MORE},  {"hs", MORE | EQUAL}, {"nan", UNORDERED}, {"num", LESS | EQUAL | MORE},
   };
   for (Word word : op.modifiers) {
     const bool unordered = word.size() == 3 && word[2] == 'u';
@@ -43,7 +45,9 @@ inline int outcomes_of(const Opcode& op) {
   return 0;
 }
 
-template <class T> bool compares(T a, T b, int outcomes) { return outcomes & (a < b ? LESS : a == b ? EQUAL : a > b ? MORE : UNORDERED); }
+template <class T> bool compares(T a, T b, int outcomes) {
+  return outcomes & (a < b ? LESS : a == b ? EQUAL : a > b ? MORE : UNORDERED);
+}
 
 // The lanes in which a comparison holds, for value `index` of a packed type.
 inline Mask compared(const Step& s, int index) {
@@ -51,8 +55,9 @@ inline Mask compared(const Step& s, int index) {
   Mask truth = 0;
   for (int lane : Lanes{s.mask}) {
     const u64 a = type.part(s.in(1)[lane], index), b = type.part(s.in(2)[lane], index);
-    const bool holds = type.is_float() ? compares(operand_value(s.op(), type, a), operand_value(s.op(), type, b), s.op().outcomes)
-                                       : compares(type.integer(a), type.integer(b), s.op().outcomes);
+    const bool holds = type.is_float()
+                           ? compares(operand_value(s.op(), type, a), operand_value(s.op(), type, b), s.op().outcomes)
+                           : compares(type.integer(a), type.integer(b), s.op().outcomes);
     truth |= Mask(holds) << lane;
   }
   return truth;
@@ -60,7 +65,9 @@ inline Mask compared(const Step& s, int index) {
 
 inline Mask combined(const Step& s, Mask truth) {
   if (s.operand_count() < 4) return truth;
-  return s.op().has("and") ? truth & s.predicate(3) : s.op().has("or") ? truth | s.predicate(3) : truth ^ s.predicate(3);
+  return s.op().has("and")  ? truth & s.predicate(3)
+         : s.op().has("or") ? truth | s.predicate(3)
+                            : truth ^ s.predicate(3);
 }
 
 // A second predicate gets the opposite, or the comparison of the second halves.

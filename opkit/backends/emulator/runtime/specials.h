@@ -19,7 +19,7 @@ inline Dim3 clusters_in(const Launch& launch) {
   {name ".x", SPECIAL((__VA_ARGS__).x)}, {name ".y", SPECIAL((__VA_ARGS__).y)}, { name ".z", SPECIAL((__VA_ARGS__).z) }
 
 inline const Special SPECIALS[] = {
-    AXES("%tid", s.launch.block.place_of(s.warp.index * LANES + lane)),
+    AXES("%tid", s.launch.block.place_of(s.warp.index* LANES + lane)),
     AXES("%ntid", s.launch.block),
     AXES("%ctaid", s.block.place),
     AXES("%nctaid", s.launch.grid),
@@ -61,5 +61,6 @@ inline const Special* find_special(Word name) {
 
 inline void read_specials(Step& s, bool only_ticking) {
   for (const auto& [slot, special] : s.launch.program.specials)
-    for (int lane = 0; lane < LANES && (special->ticks || !only_ticking); ++lane) s.put(slot, lane, {special->value(s, lane)});
+    for (int lane = 0; lane < LANES && (special->ticks || !only_ticking); ++lane)
+      s.put(slot, lane, {special->value(s, lane)});
 }

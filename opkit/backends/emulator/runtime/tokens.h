@@ -68,7 +68,8 @@ class Cursor {
   }
 
   void skip_past(Word token) {
-    while (next() != token) {}
+    while (next() != token) {
+    }
   }
 
   void skip_braces() {

@@ -16,19 +16,40 @@ struct Type {
   bool is_tf32() const { return bits == 32 && mantissa == 10; }
   bool has_infinity() const { return exponent != 4; }
   u64 part(u64 packed, int index) const { return packed >> index * bits & low_bits(bits); }
-  s128 integer(u64 value) const { return kind == 's' ? s128(sign_extended(value, bits)) : s128(value & low_bits(bits)); }
+  s128 integer(u64 value) const {
+    return kind == 's' ? s128(sign_extended(value, bits)) : s128(value & low_bits(bits));
+  }
   s128 least() const { return kind == 's' ? -(s128(1) << (bits - 1)) : 0; }
   s128 most() const { return low_bits(bits - (kind == 's')); }
 };
 
 inline constexpr Type TYPES[] = {
-    {"pred", 'p', 1},           {"b8", 'b', 8},                 {"b16", 'b', 16},       {"b32", 'b', 32},
-    {"b64", 'b', 64},           {"u8", 'u', 8},                 {"u16", 'u', 16},       {"u32", 'u', 32},
-    {"u64", 'u', 64},           {"s8", 's', 8},                 {"s16", 's', 16},       {"s32", 's', 32},
-    {"s64", 's', 64},           {"f32", 'f', 32, 8, 23},        {"f64", 'f', 64, 11, 52}, {"tf32", 'f', 32, 8, 10},
-    {"f16", 'f', 16, 5, 10},    {"f16x2", 'f', 16, 5, 10, 2},   {"bf16", 'f', 16, 8, 7}, {"bf16x2", 'f', 16, 8, 7, 2},
-    {"e4m3", 'f', 8, 4, 3},     {"e4m3x2", 'f', 8, 4, 3, 2},    {"e5m2", 'f', 8, 5, 2}, {"e5m2x2", 'f', 8, 5, 2, 2},
-    {"u16x2", 'u', 16, 0, 0, 2}, {"s16x2", 's', 16, 0, 0, 2},
+    {"pred", 'p', 1},
+    {"b8", 'b', 8},
+    {"b16", 'b', 16},
+    {"b32", 'b', 32},
+    {"b64", 'b', 64},
+    {"u8", 'u', 8},
+    {"u16", 'u', 16},
+    {"u32", 'u', 32},
+    {"u64", 'u', 64},
+    {"s8", 's', 8},
+    {"s16", 's', 16},
+    {"s32", 's', 32},
+    {"s64", 's', 64},
+    {"f32", 'f', 32, 8, 23},
+    {"f64", 'f', 64, 11, 52},
+    {"tf32", 'f', 32, 8, 10},
+    {"f16", 'f', 16, 5, 10},
+    {"f16x2", 'f', 16, 5, 10, 2},
+    {"bf16", 'f', 16, 8, 7},
+    {"bf16x2", 'f', 16, 8, 7, 2},
+    {"e4m3", 'f', 8, 4, 3},
+    {"e4m3x2", 'f', 8, 4, 3, 2},
+    {"e5m2", 'f', 8, 5, 2},
+    {"e5m2x2", 'f', 8, 5, 2, 2},
+    {"u16x2", 'u', 16, 0, 0, 2},
+    {"s16x2", 's', 16, 0, 0, 2},
 };
 
 inline const Type* find_type(Word name) {

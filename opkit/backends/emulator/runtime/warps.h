@@ -52,7 +52,8 @@ inline void join_lanes(Step& s) {
   Mask needed = 0;
   for (int lane : Lanes{s.mask}) {
     needed |= s.thread(lane).members = given ? given[lane] : ALL;
-    if (!has_lane(s.thread(lane).members, lane)) fail(s, lane, {"its own lane is not in the mask ", hex(u32(given[lane]))});
+    if (!has_lane(s.thread(lane).members, lane))
+      fail(s, lane, {"its own lane is not in the mask ", hex(u32(given[lane]))});
   }
   const Path path{s.pc, s.mask, Wait::lanes};
   needed & s.warp.alive & ~s.mask ? divert(s, path) : run_together(s, &path, 1);
@@ -70,7 +71,9 @@ inline bool complete_meeting(Step& s) {
       vector<Path> met;
       Mask present = 0;
       for (const Path& path : warp.paths) {
-        if (path.wait != Wait::lanes || (op->effect == Effect::members ? code[path.pc].opcode != op : path.pc != first.pc)) continue;
+        if (path.wait != Wait::lanes ||
+            (op->effect == Effect::members ? code[path.pc].opcode != op : path.pc != first.pc))
+          continue;
         Mask agreeing = 0;
         for (int lane : Lanes{path.mask & members}) agreeing |= Mask(warp.threads[lane].members == members) << lane;
         if (agreeing) met.push_back({path.pc, agreeing}), present |= agreeing;
@@ -78,7 +81,9 @@ inline bool complete_meeting(Step& s) {
       if (present != (members & warp.alive)) continue;
       run_together(s, met.data(), met.size());
       for (Path& path : warp.paths) path.mask &= ~present;
-      warp.paths.erase(std::remove_if(warp.paths.begin(), warp.paths.end(), [](const Path& path) { return !path.mask; }), warp.paths.end());
+      warp.paths.erase(
+          std::remove_if(warp.paths.begin(), warp.paths.end(), [](const Path& path) { return !path.mask; }),
+          warp.paths.end());
       for (const Path& path : met) add_path(warp, {path.pc + 1, path.mask});
       return true;
     }
