@@ -27,6 +27,10 @@ _EDG_STEP = re.compile(
 _MISSING_HEADER = re.compile(r'(?:cannot|could not) open source file "(.*?)"|fatal error: (\S+): No such file')
 # What goes wrong when a kernel is brought in from elsewhere.
 _HINTS = (
+    (
+        r'thrust/.* source file "tuple"',
+        'this CUB is too old for NVRTC. Install a newer one with: pip install "nvidia-cuda-cccl-cu12==12.9.*"',
+    ),
     (r'"half" is ambiguous', "CUDA and opkit both have a `half`. Write __half or opkit::half."),
     (
         r"(?:conversion|operator|constructor|operand types).*opkit::(?:half|bfloat16|config::Storage)",

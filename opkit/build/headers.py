@@ -1,10 +1,11 @@
 """The headers that come from outside opkit and the op: where NVRTC finds them, and what to do about a missing one."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
-from itertools import islice
 from pathlib import Path
 
 from opkit.build.cache import digest
@@ -14,11 +15,9 @@ from opkit.build.unit import INCLUDE_DIR
 STAND_INS = INCLUDE_DIR / "nvrtc"
 
 # torch brings neither CCCL nor the crt folder that mma.h needs. But it brings Triton, and a GPU needs CuPy, and these
-# hold copies. Each row has what shows that no copy is needed, then where one lies, and its include folders.
-_COPIES = (
-    ("cub", "cupy/_core/include/cupy/_cccl", ("libcudacxx", "cub", "thrust")),
-    ("crt", "triton/backends/nvidia", ("include",)),
-)
+# hold copies.
+_CUPYS_CCCL = "cupy/_core/include/cupy/_cccl"
+_TRITONS_CRT = "triton/backends/nvidia/include/crt"
 # NVIDIA's packages: the starts of the headers' names, then the part of cuda-toolkit, then CUDA 12's wheel.
 _PACKAGES = (
     (("cuda/", "cub/", "thrust/", "nv/"), "cccl", "nvidia-cuda-cccl-cu12"),
@@ -33,18 +32,31 @@ _PACKAGES = (
 
 def nvrtc_folders(own: Sequence[Path]) -> list[Path]:
     """NVRTC's include path, given the folders that were installed with it."""
-    folders = [STAND_INS, *own]
-    for mark, package, parts in _COPIES:
-        if not any((folder / mark).exists() for folder in own):
-            copies = filter(os.path.isdir, (Path(entry, package).absolute() for entry in sys.path))
-            folders += [copy / part for copy in islice(copies, 1) for part in parts]
-    return folders
+    copy = None if any(map(_has_usable_cub, own)) else _installed(_CUPYS_CCCL)
+    return [STAND_INS, *([copy / part for part in ("libcudacxx", "cub", "thrust")] if copy else []), *own]
+
+
+def borrowed_crt(own: Sequence[Path]) -> Path | None:
+    """A crt folder to link beside the source. Its parent must stay off the path: it holds another CUDA's headers."""
+    return None if any((folder / "crt").is_dir() for folder in own) else _installed(_TRITONS_CRT)
+
+
+def _has_usable_cub(folder: Path) -> bool:
+    """Before 2.8, parts of CUB need a host's standard library."""
+    with suppress(OSError):
+        version = re.search(rb"define CUB_VERSION (\d+)", (folder / "cub/version.cuh").read_bytes())
+        return bool(version and int(version[1]) >= 200800)
+    return False
+
+
+def _installed(folder: str) -> Path | None:
+    return next(filter(os.path.isdir, (Path(entry, folder).absolute() for entry in sys.path)), None)
 
 
 @cache
 def headers_identity(*folders: Path) -> str:
     """Stands in cache keys for the headers that the compiler's own identity does not cover."""
-    files = [folder / name for folder in folders for name in ("crt/mma.h", "cuda/std/__cccl/version.h")]
+    files = [folder / name for folder in folders for name in ("crt/mma.h", "mma.h", "cuda/std/__cccl/version.h")]
     files += sorted(STAND_INS.rglob("*"))
     return digest(*(file.read_bytes() for file in files if file.is_file()))
 
@@ -53,6 +65,8 @@ def install_command(header: str, cuda: Version) -> str | None:
     """The pip command that brings one of NVIDIA's headers."""
     for starts, part, wheel in _PACKAGES:
         if header.startswith(starts):
+            if (cuda[0], part) == (12, "cccl"):
+                cuda = 12, 9  # the first with CUB 2.8, and it suits an older NVRTC
             package = wheel if cuda[0] == 12 else f"cuda-toolkit[{part}]"
             return f'pip install "{package}=={cuda[0]}.{cuda[1]}.*"'
     return None

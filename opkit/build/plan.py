@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkit.build.cache import digest
-from opkit.build.headers import headers_identity, nvrtc_folders
+from opkit.build.headers import borrowed_crt, headers_identity, nvrtc_folders
 from opkit.build.sources import Snapshot
 from opkit.build.target import Target, Version, choose_code, default_compiler
 from opkit.build.toolchain import find_compiler
@@ -39,18 +39,19 @@ def plan(unit: Unit, snapshot: Snapshot, target: Target) -> Job:
     # A cubin comes with its PTX, from which the kernels' parameters are read.
     outputs = ["out.ptx", "out.cubin"] if suffix == ".cubin" else ["out.ptx"]
     flags += (f"-arch={'sm' if suffix == '.cubin' else 'compute'}_{arch}",)
-    commands: list[Command]
+    commands: list[Command] = []
     identity, folders = compiler.identity, list(compiler.include_dirs)
     if snapshot.has_outside_headers():
         if target.compiler == "nvrtc":
-            folders = nvrtc_folders(folders)
-            identity += headers_identity(*folders)
+            crt, folders = borrowed_crt(folders), nvrtc_folders(folders)
+            identity += headers_identity(*folders, *([crt] if crt else []))
+            commands += [("ln", "-s", str(crt), "crt")] if crt else []
         else:
             flags += ("--expt-relaxed-constexpr",)  # for std::min and std::numeric_limits in device code
     if target.compiler == "nvrtc":
         includes = (f"-I{folder}" for folder in folders)
         # Without -default-device NVRTC takes a generic lambda in device code for a host function.
-        commands = [(*compiler.command, main, *outputs, "--", *flags, "-default-device", "-I.", *includes)]
+        commands += [(*compiler.command, main, *outputs, "--", *flags, "-default-device", "-I.", *includes)]
     else:
         commands = [(*compiler.command, main, *flags, f"-{out.removeprefix('out.')}", "-o", out) for out in outputs]
     # Paths count, because assertions and the emulator's reports quote them.

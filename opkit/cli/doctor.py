@@ -11,7 +11,7 @@ from pathlib import Path
 import opkit
 from opkit.build import default_compiler, describe_toolchain
 from opkit.build.cache import cache_dir
-from opkit.build.headers import install_command, nvrtc_folders
+from opkit.build.headers import borrowed_crt, install_command, nvrtc_folders
 from opkit.build.target import dotted
 from opkit.build.toolchain import find_compiler
 from opkit.errors import ToolchainError
@@ -83,6 +83,8 @@ def _header_findings() -> Iterator[Finding]:
         return  # its own row has the fix
     folders = nvrtc_folders(nvrtc.include_dirs)
     lacking = [header for header in HEADERS if not any((folder / header).is_file() for folder in folders)]
+    if borrowed_crt(nvrtc.include_dirs):
+        lacking.remove("crt/mma.h")
     for header in lacking:
         yield Finding("headers", f"optional, for {HEADERS[header]}: {install_command(header, nvrtc.cuda)}")
     if not lacking:

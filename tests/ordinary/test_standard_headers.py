@@ -60,7 +60,7 @@ def bare_nvrtc(monkeypatch):
     """NVRTC with none of NVIDIA's headers."""
     bare = replace(find_compiler("nvrtc"), include_dirs=())
     monkeypatch.setattr(plan, "find_compiler", lambda *_: bare)
-    monkeypatch.setattr(headers, "_COPIES", ())
+    monkeypatch.setattr(headers, "_installed", lambda *_: None)
 
 
 def test_the_c_headers_need_no_package(unit_of, bare_nvrtc):
@@ -81,8 +81,12 @@ def test_each_cuda_names_its_packages_in_its_own_way():
 
 
 def test_copies_serve_only_where_nvidias_packages_are_absent(tmp_path, monkeypatch):
-    for folder in ("cupy/_core/include/cupy/_cccl", "triton/backends/nvidia", "own/cub", "own/crt"):
+    for folder in ("cupy/_core/include/cupy/_cccl", "triton/backends/nvidia/include/crt", "own/cub", "own/crt"):
         (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "own/cub/version.cuh").write_text("#define CUB_VERSION 200802")
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    assert [folder.name for folder in headers.nvrtc_folders([])] == ["nvrtc", "libcudacxx", "cub", "thrust", "include"]
+    assert [folder.name for folder in headers.nvrtc_folders([])] == ["nvrtc", "libcudacxx", "cub", "thrust"]
     assert headers.nvrtc_folders([tmp_path / "own"]) == [headers.STAND_INS, tmp_path / "own"]
+    assert (headers.borrowed_crt([]).name, headers.borrowed_crt([tmp_path / "own"])) == ("crt", None)
+    (tmp_path / "own/cub/version.cuh").write_text("#define CUB_VERSION 200700")  # too old for NVRTC
+    assert [folder.name for folder in headers.nvrtc_folders([tmp_path / "own"])][-2:] == ["thrust", "own"]

@@ -35,7 +35,8 @@ __global__ void tile_scan(const float* x, float* out, int count) {
 // The lanes that took the branch share one atomic. A tile of two warps then spreads the result.
 __global__ void coalesced_count(const float* x, float* out, int rows, int width) {
   __shared__ int positives;
-  const cg::thread_block block = cg::this_thread_block();
+  __shared__ cg::block_tile_memory<64> scratch;  // from compute_80 on, the GPU's own is used instead
+  const cg::thread_block block = cg::this_thread_block(scratch);
   const auto both_warps = cg::tiled_partition<64>(block);
   if (block.thread_rank() == 0) positives = 0;
   block.sync();
