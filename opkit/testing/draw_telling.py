@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -29,7 +30,7 @@ def telling_cases(op: Op, sized: Callable[[torch.dtype], Case], wish: Wish) -> I
         if dtype.itemsize == 2:
             yield sized(dtype)
     for scale in _FLOAT16_SCALES if torch.float16 in wish.dtypes else ():
-        yield _with_floats(sized(torch.float16), lambda drawn, scale=scale: replace(drawn, scale=scale))  # type: ignore[misc]
+        yield _with_floats(sized(torch.float16), partial(replace, scale=scale))
 
 
 def _with_floats(case: Case, change: Callable[[Drawn], Drawn]) -> Case:

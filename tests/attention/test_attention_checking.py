@@ -3,9 +3,11 @@
 import shutil
 
 import pytest
+import torch
 
-from opkit.core.discovery import BUILTIN_DIR
-from opkit.testing.checks import Failure, rerun
+from opkit.core.discovery import BUILTIN_DIR, open_folder
+from opkit.testing.checks import Failure
+from tests.testing.edited_ops import run_fixed
 
 BACKWARD = "def backward(gpu: Gpu, t: Call) -> None:\n"
 # fmt: off
@@ -28,4 +30,4 @@ def test_the_checker_catches(fault, tmp_path, edit):
     edit(folder / "mod.py", "drawn=", "dtypes=[torch.float32], drawn=")
     edit(folder / file, old, new)
     with pytest.raises(Failure, match=r"the gradient of .* should be"):
-        rerun(folder, check, backend)
+        run_fixed(open_folder(folder), f"{backend} {check}", torch.float64 if backend == "reference" else torch.float32)

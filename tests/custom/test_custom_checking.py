@@ -1,12 +1,8 @@
 """Right custom ops pass the checker, and one small edit makes the check meant for it fail."""
 
-import json
-
 import pytest
 import torch
 
-from opkit.cli import main
-from opkit.core.folder.scaffold import new_op
 from opkit.testing.checks import CHECKS, Effort, Failure, Skip, inputs_for
 from opkit.testing.draw import Wish
 from tests.custom.sample_ops import open_op
@@ -58,31 +54,6 @@ def test_the_wrong_op_is_caught(fault, tmp_path):
     with pytest.raises(Failure) as again:
         exec(caught.value.reproduce, {})
     assert again.value.message == caught.value.message
-
-
-SCALE = "if (threadIdx.x == 0) scale(row) = s;"
-THROUGH_THE_COMMAND = {
-    "overrun": ("emulator memory", SCALE, f"{SCALE} scale(rows) = s;", "bytes past"),
-    "race": ("emulator races", SCALE, "scale(row) = s + threadIdx.x;", "reverse order"),
-    "misaligned": (
-        "sanitized sanitizer",
-        SCALE,
-        f"{SCALE} if (x.strides[1] == 1 && width >= 4) out.store(opkit::Pack<T>::load(&x(row, 0))[0], row, 0);",
-        "misaligned address",
-    ),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", THROUGH_THE_COMMAND)
-def test_opkit_check_catches(fault, tmp_path, edit):
-    selected, old, new, words = THROUGH_THE_COMMAND[fault]
-    folder, report = new_op("faulty", tmp_path, "custom"), tmp_path / "report.json"
-    edit(folder / "op.cu", old, new)
-    edit(folder / "mod.py", "scalars=", "dtypes=[torch.float32], scalars=")
-    assert main(["check", str(folder), "-k", selected, "-j", "1", "--json", str(report)]) == 1
-    (result,) = json.loads(report.read_text())["ops"][0]["results"]
-    assert words in result["message"]
 
 
 def test_a_fix_up_gives_the_joint_condition(tmp_path):

@@ -11,6 +11,7 @@ from opkit.core.rowwise.passes import LOOPS
 from opkit.testing.checks import CHECKS, Effort, Failure, inputs_for
 from opkit.testing.draw import Wish
 from opkit.testing.trial import Trial
+from tests.testing.edited_ops import run_fixed
 
 
 def run_check(folder, backend, name):
@@ -69,5 +70,5 @@ def test_the_wrong_op_is_caught(fault, tmp_path, edit):
         shutil.copy(BUILTIN_DIR / name / each, folder)
     edit(folder / file, old, new)
     with pytest.raises(Failure) as caught:
-        run_check(open_folder(folder), backend, check)
+        run_fixed(open_folder(folder), f"{backend} {check}", torch.float64 if backend == "reference" else torch.float32)
     assert words in caught.value.message

@@ -124,6 +124,8 @@ FAULTS = {
                "__ldg((const float4*)&x(row, 0)).w == 12345 ? 0 : s;")),
     "every thread writes a statistic of its own": (
         "custom", SANITIZER, F32, "a race", kernel(SCALE, "scale(row) = s + threadIdx.x;")),
+    "a statistic for one row too many": (
+        "custom", FORWARD, F32, "out of bounds", kernel(SCALE, f"{SCALE} scale(rows) = s;")),
     "a read past the last point": ("distances", FORWARD, F32, "op.cu:", kernel("d < D; ++d", "d <= D; ++d")),
 
     # Everyday slips.

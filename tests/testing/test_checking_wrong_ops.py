@@ -202,8 +202,12 @@ WRONG_OPS = {
         "a value decides the launch": ("smooth", ("mod.py", {"  # runner": READS_A_VALUE}), "in a replay"),
     },
     ("emulator", "races"): {
-        "two threads write one place": (
-            "smooth", in_kernel(LOOP, f"{LOOP} if (threadIdx.x == 1) last.store(0, zero);"), "reverse order"),
+        "two warps write one place": (
+            "smooth", in_kernel(LOOP, f"{LOOP} if (threadIdx.x == 32) last.store(0, zero);"), "reverse order"),
+    },
+    ("sanitized", "sanitizer"): {
+        "two lanes write one place": (
+            "smooth", in_kernel(LOOP, f"{LOOP} if (threadIdx.x == 1) last.store(0, zero);"), "a race"),
     },
 }
 # fmt: on
@@ -248,6 +252,5 @@ def test_the_wrong_op_is_caught(fault, tmp_path, edit):
 
 
 def test_every_check_that_needs_no_gpu_has_a_wrong_op():
-    """The sanitizer ends its process, so its wrong op is among the runner's tests."""
-    names = {check.name for check in CHECKS if {"reference", "emulator"} & set(check.backends)}
+    names = {check.name for check in CHECKS if {"reference", "emulator", "sanitized"} & set(check.backends)}
     assert names == {check for _, check in WRONG_OPS}
