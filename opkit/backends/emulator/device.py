@@ -75,6 +75,11 @@ class Emulator(Device):
         with _setting("launched", launched := set[Kernel]()):
             yield launched
 
+    def forget_coverage(self) -> None:
+        """Of every kernel that the process has loaded."""
+        for module in list(_modules.values()):
+            module.forget_coverage()
+
     def kernel(self, unit: Unit, symbol: str) -> Kernel:
         key = id(unit), self.limits.arch
         if key not in _modules:

@@ -30,6 +30,7 @@ class _Facts(ctypes.Structure):
     _fields_ = (
         ("program", c_void_p),
         ("coverage", c_void_p),
+        ("steps", c_void_p),
         *((name, c_uint32) for name in ("instructions", "static_shared", "parameter_bytes", "most_threads")),
         ("cluster", c_uint32 * 3),
         ("required_block", c_uint32 * 3),
@@ -148,6 +149,12 @@ class Module:
                 self._kernels[symbol] = Kernel(self, symbol)
             return self._kernels[symbol]
 
+    def forget_coverage(self) -> None:
+        with self._lock:
+            for kernel in self._kernels.values():
+                ctypes.memset(kernel.coverage, 0, len(kernel.coverage))
+                kernel.steps.value = 0
+
 
 class Kernel:
     def __init__(self, module: Module, symbol: str) -> None:
@@ -161,6 +168,7 @@ class Kernel:
         # For each instruction, over all launches: TAKEN once a thread has run it, and SKIPPED once its guard, or the
         # predicate of a selection, has been false.
         self.coverage: Any = (c_uint8 * facts.instructions).from_address(facts.coverage)
+        self.steps = c_uint64.from_address(facts.steps)  # the instructions that its warps have run
 
     @cached_property
     def instructions(self) -> list[Instruction]:

@@ -120,6 +120,7 @@ struct Program {
   Module* module;
   vector<Instruction> code;
   vector<u8> coverage;
+  u64 steps = 0;  // instructions that warps have run, over all launches
   vector<Place> places{1};
   vector<Row> constants;
   vector<Function> functions;  // the kernel is the first

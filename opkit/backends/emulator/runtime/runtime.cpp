@@ -35,6 +35,7 @@ template <class Work> Status guarded(Work work) {
 struct KernelFacts {
   Program* program;
   u8* coverage;
+  u64* steps;
   u32 instructions, static_shared, parameter_bytes, most_threads;
   Dim3 cluster, required_block;
 };
@@ -66,9 +67,15 @@ EXPORT Status opkit_link(Module* module, const char* symbol, KernelFacts* facts)
     Program& p = module->programs.emplace_back();
     const auto kernel = module->definitions.find(symbol);
     Linker(*module, p).link(kernel == module->definitions.end() ? symbol : kernel->first);
-    *facts = {
-        &p,        p.coverage.data(), u32(p.code.size()), p.static_shared_bytes, p.parameter_bytes, p.most_threads,
-        p.cluster, p.required_block};
+    *facts = {&p,
+              p.coverage.data(),
+              &p.steps,
+              u32(p.code.size()),
+              p.static_shared_bytes,
+              p.parameter_bytes,
+              p.most_threads,
+              p.cluster,
+              p.required_block};
     return Status::done;
   });
 }

@@ -100,6 +100,7 @@ inline void run_path(Step& s, Path path, u32 stop) {
     const Opcode& op = *instruction.opcode;
     s.instruction = &instruction, s.pc = path.pc, s.mask = path.mask;
     if (instruction.guard != NO_SLOT) s.mask &= s.where(instruction.guard) ^ (instruction.guard_negated ? ALL : 0);
+    ++program.steps;
     u8& coverage = program.coverage[path.pc];
     if (coverage != (TAKEN | SKIPPED)) {
       const Mask taken = op.selects ? s.mask & s.predicate(3) : s.mask;
