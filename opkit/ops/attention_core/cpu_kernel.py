@@ -8,8 +8,13 @@ from opkit.kernels.attention import flash
 from opkit.ops.softmax.cpu_kernel import row_max
 
 
+def _operand(tensor: Tensor) -> Tensor:
+    """An input of a product. TF32 rounds those in fp32, and the others are taken as they are."""
+    return may_round(tensor, to=lambda dtype: dtype if dtype == torch.float32 else torch.float64)
+
+
 def logits(q: Tensor, k: Tensor, biases: tuple[Tensor | None, ...], scale: float) -> Tensor:
-    total = q @ k.mT * scale
+    total = _operand(q) @ _operand(k).mT * scale
     for bias in biases:
         total = total if bias is None else total + bias
     return total
@@ -25,18 +30,18 @@ def softmax(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def attend(logits: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     weights, top, log_total = softmax(logits)
-    return may_round(weights) @ v, top, log_total
+    return may_round(weights) @ _operand(v), top, log_total
 
 
 def logit_and_value_gradients(grad_out: Tensor, logits: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    weights = softmax(logits)[0]
+    weights, grad_out, v = softmax(logits)[0], _operand(grad_out), _operand(v)
     delta = (grad_out * may_round(may_round(weights) @ v)).sum(-1, keepdim=True)
     return weights * (grad_out @ v.mT - delta), may_round(weights).mT @ grad_out
 
 
 def query_and_key_gradients(grad_logits: Tensor, q: Tensor, k: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     grad_logits = may_round(grad_logits)
-    return grad_logits @ k * scale, grad_logits.mT @ q * scale
+    return grad_logits @ _operand(k) * scale, grad_logits.mT @ _operand(q) * scale
 
 
 def forward(
