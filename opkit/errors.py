@@ -29,6 +29,10 @@ class LaunchError(OpkitError):
     """A launch was refused, or a kernel failed while it ran."""
 
 
+class OldGpuError(LaunchError):
+    """No variant of a kernel runs on this GPU."""
+
+
 class InputError(OpkitError, ValueError):
     """An op's argument has the wrong shape, device or value."""
 

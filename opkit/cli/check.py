@@ -10,7 +10,7 @@ from opkit.build.cache import write_atomically
 from opkit.errors import UsageError
 from opkit.testing import check, mutate
 from opkit.testing.mutation import MUTANTS
-from opkit.testing.results import BACKENDS
+from opkit.testing.results import ARCHS, BACKENDS
 from opkit.testing.runner import TIME_LIMIT_S
 
 
@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="chooses the inputs (default: 0)")
     add("--deep", action="store_true", help="try many more inputs")
     add("--backend", action="append", choices=BACKENDS, help="only this backend; may be repeated")
+    add("--arch", action="append", type=int, choices=ARCHS, help="the emulator poses as this GPU; may be repeated")
     add("-k", dest="text", metavar="TEXT", help="only the checks whose 'OP BACKEND CHECK' holds TEXT")
     add("-j", "--jobs", type=int, metavar="N", help="workers to run at once (default: one a core, up to 12)")
     add("--time-limit", type=float, default=TIME_LIMIT_S, metavar="S", help="for one case (default: %(default)g s)")
@@ -39,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
         seed=args.seed,
         deep=args.deep,
         backends=args.backend or BACKENDS,
+        arch=args.arch,
         select=args.text,
         jobs=args.jobs,
         time_limit=args.time_limit,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opkit.core.declare.layout import dense_strides
-from opkit.testing.far import far_apart
+from opkit.testing.far import can_be_far, far_apart
 
 LAYOUTS = ("contiguous", "transposed", "misaligned", "gapped", "padded", "expanded", "rotated")
 
@@ -120,8 +120,8 @@ class Case(_BriefRepr):
 
 def laid_out(values: Tensor, layout: str, device: str | torch.device) -> Tensor:
     """A copy with the strides that `layout` names. Its storage ends at its last value, and any gap holds NaN."""
-    if layout.startswith("far"):
-        return far_apart(values, int(layout.removeprefix("far")))
+    if layout.startswith("far") and can_be_far(values.shape, axis := int(layout.removeprefix("far"))):
+        return far_apart(values, axis)
     shape, rank = list(values.shape), values.dim()
     order, padded = list(reversed(range(rank))), list(shape)
     if layout == "transposed":

@@ -1,130 +1,58 @@
 """The checks that every op must pass, and how each is run over many inputs."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import hypothesis
 import torch
 from hypothesis import strategies as st
 
-from opkit.backends.replay import recording_after
-from opkit.backends.selection import backend as use_backend
 from opkit.core.discovery import OpFolder, open_folder
-from opkit.core.folder.source import describe_failure
 from opkit.core.op import Op
-from opkit.errors import BuildError, OpkitError
-from opkit.testing import formula_checks, gpu_checks, memory_checks
+from opkit.errors import UsageError
+from opkit.testing import formula_checks, gpu_checks, kernel_checks, memory_checks
 from opkit.testing.accuracy import Mismatch
 from opkit.testing.cases import Case
+from opkit.testing.check_base import Announce, Check, CheckOfCases, SkippedKernels, with_kernels
+from opkit.testing.check_base import Effort as Effort
+from opkit.testing.check_base import Failure as Failure
+from opkit.testing.check_base import Skip as Skip
 from opkit.testing.draw import Inputs, Wish
-from opkit.testing.draw_custom import CustomInputs
-from opkit.testing.draw_elementwise import ElementwiseInputs
-from opkit.testing.draw_rowwise import RowwiseInputs
+from opkit.testing.families import inputs_for as inputs_for
 from opkit.testing.gpu_slots import SPARE_BYTES
+from opkit.testing.results import posed, unposed
 from opkit.testing.trial import SETTINGS, Trial
-
-Announce = Callable[[str], None]
+from opkit.testing.variants import backends_for
 
 _DEEP_FACTOR = 15
 
 
 @dataclass(frozen=True)
-class Effort:
-    seed: int = 0
-    deep: bool = False
-    shrink: bool = True  # whether a failure is worth making smaller
-    glance: bool = False  # the usual case alone
-
-
-class Failure(Exception):
-    def __init__(self, message: str, case: str = "", reproduce: str = "") -> None:
-        super().__init__(message, case, reproduce)
-        self.message, self.case, self.reproduce = message, case, reproduce
-
-    def __str__(self) -> str:
-        return f"{self.message}\ninput: {self.case}" if self.case else self.message
-
-
-class Skip(Exception):
-    """The check cannot run here, for the reason given."""
-
-
-def inputs_for(op: Op) -> Inputs:
-    families: dict[str, Callable[[Any], Inputs]] = {
-        "custom": CustomInputs,
-        "elementwise": ElementwiseInputs,
-        "rowwise": RowwiseInputs,
-    }
-    return families[op.family](op)
-
-
-def _explain(error: Exception, folder: OpFolder) -> str:
-    if isinstance(error, Mismatch | OpkitError):
-        return str(error)
-    return describe_failure(error, folder.path) or f"{type(error).__name__}: {error}"
-
-
-@dataclass(frozen=True)
-class Check(ABC):
-    name: str
-    summary: str
-    backends: tuple[str, ...]
-
-    @abstractmethod
-    def run(self, folder: OpFolder, backend: str, effort: Effort, announce: Announce) -> None:
-        """Raise Failure or Skip, or pass. `announce` gets the lines that reproduce a case before it runs."""
-
-    @contextmanager
-    def _reporting(self, folder: OpFolder, backend: str, case: Case | None, described: str) -> Iterator[None]:
-        try:
-            with use_backend(SETTINGS[backend].name), recording_after(None):  # replays have a check of their own
-                yield
-        except BuildError:
-            raise
-        except Exception as error:
-            raise Failure(_explain(error, folder), described, self._reproduce(folder, backend, case)) from error
-
-    def _reproduce(self, folder: OpFolder, backend: str, case: Case | None) -> str:
-        return (
-            "import torch; from math import inf, nan\n"
-            "from opkit.testing.cases import Case, Drawn\n"
-            "from opkit.testing.checks import rerun\n"
-            f"rerun({str(folder.path)!r}, {self.name!r}, {backend!r}{f', {case!r}' if case else ''})"
-        )
-
-
-@dataclass(frozen=True)
-class _OnCases(Check):
+class _OnCases(CheckOfCases):
     """Runs `test` on cases that hypothesis draws and shrinks, then on the fixed ones."""
 
-    test: Callable[[Trial], None]
     wish: Wish = Wish()  # noqa: RUF009
     draws: int = 20
     fixed: bool = True
 
     def run(self, folder: OpFolder, backend: str, effort: Effort, announce: Announce) -> None:
-        inputs, wish = inputs_for(folder.op), self.wish
+        inputs, wish, backend = inputs_for(folder.op), self.wish, backends_for(folder.op, backend)[0]
         if effort.deep and wish.layouts == Wish().layouts and wish.dtypes != (torch.float64,):
             wish = replace(wish, dtypes=Wish().dtypes)
-        elif backend == "sanitized" and folder.op.family != "custom":
-            # A sanitized build is slow, and every access is the family's, the same for each dtype.
-            wish = replace(wish, dtypes=(torch.bfloat16,))
         if backend != "reference":
-            wish = _with_kernels(wish, folder.op)
+            wish = with_kernels(wish, folder.op)
         if effort.glance:
             announce(self._reproduce(folder, backend, usual := inputs.usual(wish)))
             return self.run_case(folder, backend, usual)
-        failures: list[Failure] = []
+        failures, skipped = list[Failure](), SkippedKernels()
 
         def attempt(case: Case) -> None:
             announce(self._reproduce(folder, backend, case))
             try:
-                self.run_case(folder, backend, case)
+                with skipped.noted():
+                    self.run_case(folder, backend, case)
             except Failure as failure:
                 failures.append(failure)
                 index = getattr(failure.__cause__, "index", None)
@@ -139,11 +67,7 @@ class _OnCases(Check):
                 attempt(case)
         except (Mismatch, hypothesis.errors.Flaky):
             raise failures[-1] from None
-
-    def run_case(self, folder: OpFolder, backend: str, case: Case) -> None:
-        trial = Trial(folder.op, case, backend)
-        with self._reporting(folder, backend, case, str(trial)):
-            self.test(trial)
+        skipped.raise_first()
 
 
 def _usual_cases(inputs: Inputs, wish: Wish) -> Iterator[Case]:
@@ -151,14 +75,6 @@ def _usual_cases(inputs: Inputs, wish: Wish) -> Iterator[Case]:
     yield (usual := inputs.usual(wish))
     if "transposed" in wish.layouts:
         yield replace(usual, tensors=tuple(t and replace(t, layout="transposed") for t in usual.tensors))
-
-
-def _with_kernels(wish: Wish, op: Op) -> Wish:
-    """The wish, in dtypes that the op's kernels take."""
-    dtypes = tuple(dtype for dtype in wish.dtypes if dtype in op.declaration.dtypes)
-    if not dtypes and wish.dtypes == (torch.float64,):
-        raise Skip("it runs in float64, for which the op has no kernel")
-    return replace(wish, dtypes=dtypes or op.declaration.dtypes)
 
 
 _drawn: WeakKeyDictionary[Op, dict[tuple[Wish, int, Effort], list[Case]]] = WeakKeyDictionary()
@@ -205,11 +121,13 @@ class _OwnTests(Check):
     def run(self, folder: OpFolder, backend: str, effort: Effort, announce: Announce) -> None:
         if not folder.tests:
             raise Skip("mod.py has no test_ function")
+        backend, skipped = backends_for(folder.op, backend)[0], SkippedKernels()
         announce(self._reproduce(folder, backend, None))
         for name, test in folder.tests.items():
             torch.manual_seed(effort.seed)
-            with self._reporting(folder, backend, None, name):
+            with skipped.noted(), self._reporting(folder, backend, None, name):
                 test("cuda" if backend == "cuda" else "cpu")
+        skipped.raise_first()
 
 
 class _Huge(Check):
@@ -268,17 +186,32 @@ CHECKS: tuple[Check, ...] = (
     ),
     _OnCases("replay", "recorded launches against a fresh run", _KERNELS, memory_checks.replay, _TWO_WIDTHS, 6, False),
     _OnCases("races", "the same bits in another thread order", _KERNELS, memory_checks.races, _TWO_WIDTHS, 10),
-    _OnCases("sanitizer", "no overrun or misaligned access", ("sanitized",), memory_checks.sanitizer, _TWO_WIDTHS, 10),
+    kernel_checks.Cliffs("cliffs", "long axes and offsets past 32 bits", ("emulator",), kernel_checks.hold_at_cliff),
+    _OnCases("sanitizer", "no race or unwritten memory", ("sanitized",), memory_checks.sanitizer, _TWO_WIDTHS, 10),
+    kernel_checks.FollowsCoverage("coverage", "every variant, loop and branch", ("sanitized",), kernel_checks.hold),
     _OnCases("streams", "runs on torch's current stream", _GPU, gpu_checks.streams, _ORDINARY, 0, False),
     _OnCases("graph", "CUDA graph capture and replay", _GPU, gpu_checks.graph, _ORDINARY, 0, False),
     _Huge("huge", "tensors of over 2^31 elements", _GPU),
 )
 
 
-def rerun(folder: str | Path, check: str, backend: str, case: Case | None = None) -> None:
-    """Run one check again, on one case if given. It raises Failure if the fault is still there."""
-    chosen = next(each for each in CHECKS if each.name == check)
-    if case is None or not isinstance(chosen, _OnCases):
+def check_named(name: str, backend: str) -> Check:
+    checks = {each.name: each for each in CHECKS if backend in SETTINGS and unposed(backend) in each.backends}
+    if name not in checks:
+        raise UsageError(f"the backend {backend!r} has no check {name!r}; it has {', '.join(checks) or 'none'}")
+    return checks[name]
+
+
+def rerun(folder: str | Path, check: str, backend: str, case: Case | None = None, *, arch: int | None = None) -> None:
+    """Run one check again, on one case if given. It raises Failure if the fault is still there.
+
+    With `arch`, or a backend such as "emulator:90", the emulator poses as that GPU.
+    """
+    if arch is not None:
+        (backend,) = posed([unposed(backend)], arch)
+    # A check may be repeated on a backend that does not have it.
+    chosen = check_named(check, next((each.backends[0] for each in CHECKS if each.name == check), backend))
+    if case is None or not isinstance(chosen, CheckOfCases):
         chosen.run(open_folder(Path(folder)), backend, Effort(), lambda text: None)
     else:
         chosen.run_case(open_folder(Path(folder)), backend, case)

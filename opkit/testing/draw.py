@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,6 +82,18 @@ def each_layout(case: Case, wish: Wish) -> Iterator[Case]:
                 yield with_tensor(case, index, dtype=torch.bfloat16)
 
 
+@dataclass(frozen=True)
+class Axis:
+    """The sizes that an axis may grow to."""
+
+    usual: int
+    low: int = 1
+    high: float = math.inf
+    step: int = 1
+    only: tuple[int, ...] = ()  # these, if there are any
+    telling: tuple[int, ...] = ()  # those that may choose another variant
+
+
 class Inputs(ABC):
     """How one family's cases are made."""
 
@@ -96,6 +108,14 @@ class Inputs(ABC):
     @abstractmethod
     def fixed(self, wish: Wish) -> Iterator[Case]:
         """The cases that always run."""
+
+    @abstractmethod
+    def axes(self) -> dict[str, Axis]:
+        """Those that `sized` takes."""
+
+    @abstractmethod
+    def sized(self, sizes: Mapping[str, int], scalars: tuple[Any, ...], dtype: torch.dtype) -> Case:
+        """An ordinary case with a size for each axis."""
 
     def narrowed(self, case: Case, index: tuple[int, ...]) -> Case | None:
         """A smaller case that holds the wrong value at `index`."""

@@ -17,6 +17,7 @@ from opkit.testing.cases import Case, Drawn
 from opkit.testing.draw import (
     MOST_ELEMENTS,
     SIZES,
+    Axis,
     Inputs,
     Wish,
     draw_broadcast,
@@ -200,6 +201,24 @@ class CustomInputs(Inputs):
             for dtype in self._dtypes(spec, own, wish):
                 if dtype != drawn.dtype:
                     yield with_tensor(usual, index, dtype=dtype)
+
+    def axes(self) -> dict[str, Axis]:
+        leading = {"leading": Axis(2)} if self.has_leading else {}
+        return leading | {axis: self._axis(axis) for axis in self.candidates}
+
+    def _axis(self, name: str) -> Axis:
+        bound, drawn = self.signature.bounds.get(name), [size for size in self.op.drawn.get(name, ()) if size]
+        axis = Axis(self.usual_sizes[name], telling=(16, 32, 64, 128, 256, 1024))
+        if isinstance(bound, Choice):
+            return replace(axis, only=(options := tuple(map(int, bound.options))), telling=options)
+        if bound:
+            axis = replace(axis, low=max(bound.low, 1), high=bound.high)
+        # The drawn sizes may be all that says that an axis is never short, or holds whole packs.
+        return replace(axis, low=min(drawn), step=math.gcd(*drawn)) if drawn else axis
+
+    def sized(self, sizes: Mapping[str, int], scalars: tuple[Any, ...], dtype: torch.dtype) -> Case:
+        free = {axis: sizes[axis] for axis in self.candidates}
+        return self._case(self._sizes(free, (sizes.get("leading", 1),), scalars), scalars, dtype, Wish((dtype,)))
 
     def _one_row(self) -> tuple[Sizes, Case]:
         scalars, dtype = scalar_rows(self.op)[0], min(self.op.declaration.dtypes, key=lambda dtype: dtype.itemsize)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from opkit.testing.cases import Case
 from opkit.testing.draw import (
     MOST_ELEMENTS,
     SIZES,
+    Axis,
     Inputs,
     Wish,
     draw_broadcast,
@@ -81,6 +82,12 @@ class ElementwiseInputs(Inputs):
             rows = [tuple(map(rng.choice, edges)) for _ in range(_MOST_COMBINATIONS)]
         columns = zip(self.domains, zip(*rows, strict=True), strict=True)
         return Case(tuple(plain(domain, (len(rows),), dtype, planted=column) for domain, column in columns), scalars)
+
+    def axes(self) -> dict[str, Axis]:
+        return {"rows": Axis(5), "columns": Axis(16)}
+
+    def sized(self, sizes: Mapping[str, int], scalars: tuple[Any, ...], dtype: torch.dtype) -> Case:
+        return Case(tuple(plain(domain, (sizes["rows"], sizes["columns"]), dtype) for domain in self.domains), scalars)
 
     def narrowed(self, case: Case, index: tuple[int, ...]) -> Case | None:
         values = torch.broadcast_tensors(*case.values())

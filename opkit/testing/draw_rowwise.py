@@ -1,7 +1,7 @@
 """Valid inputs for a row-wise op."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from opkit.testing.cases import Case, Drawn
 from opkit.testing.draw import (
     MOST_ELEMENTS,
     SIZES,
+    Axis,
     Inputs,
     Wish,
     draw_floats,
@@ -113,6 +114,15 @@ class RowwiseInputs(Inputs):
             rows += [*[value] * width, *others[:-2], value, value, *around]
         grown = self._case((len(rows) // width, width), 1, wish.dtypes[0])
         return with_tensor(grown, 0, planted=tuple(rows))
+
+    def axes(self) -> dict[str, Axis]:
+        least = max(self.op.least_width, 1)
+        width = Axis(max(16, least), least, telling=(101, 768, 833))
+        return {"rows": Axis(5), "width": width, "inner": Axis(1, telling=(33,))}
+
+    def sized(self, sizes: Mapping[str, int], scalars: tuple[Any, ...], dtype: torch.dtype) -> Case:
+        inner = [sizes["inner"]] if sizes["inner"] > 1 else []
+        return self._case((sizes["rows"], sizes["width"], *inner), 1, dtype, scalars)
 
     def huge(self) -> tuple[Case, list[bool]] | None:
         return self._case((1, 4096), 1, torch.bfloat16), [spec.extent != "column" for spec in self.specs]

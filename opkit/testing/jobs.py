@@ -10,8 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opkit.errors import BuildError, FolderError, NotEmulatedError, ToolchainError, describe_error
-from opkit.testing.results import Status
+from opkit.errors import BuildError, FolderError, NotEmulatedError, OldGpuError, ToolchainError, describe_error
+from opkit.testing.results import Coverage, Status, unposed
 
 if TYPE_CHECKING:
     from opkit.core.discovery import OpFolder
@@ -26,13 +26,15 @@ class Answer:
     case: str = ""
     reproduce: str = ""
     launches: int = 0
+    skipped_kernel: bool = False
+    coverage: Coverage | None = None
     poisoned: bool = False  # this process can no longer use the GPU
 
 
 def check_names(backend: str, announce: Announce | None = None) -> list[str]:
     from opkit.testing.checks import CHECKS
 
-    return [check.name for check in CHECKS if backend in check.backends]
+    return [check.name for check in CHECKS if unposed(backend) in check.backends]
 
 
 def start(backend: str, announce: Announce) -> list[str]:
@@ -65,7 +67,8 @@ def load(path: Path, announce: Announce) -> Answer:
 def prepare(path: Path, backend: str, deep: bool, announce: Announce) -> Answer:
     """Build one variant, which shows most compile errors. The cases build what else they need; `deep` builds all."""
     from opkit.backends.cuda import cupy_problem, gpu_target
-    from opkit.build import Target, build, build_host_runtime
+    from opkit.build import Target, build
+    from opkit.testing.variants import all_variants, arch_of, backends_for
 
     count = None if deep else 1
     try:
@@ -76,9 +79,12 @@ def prepare(path: Path, backend: str, deep: bool, announce: Announce) -> Answer:
                 return Answer("skipped", problem)
             build(_open(path).units(target.arch)[:count], target)
         elif backend != "reference":
-            build(_open(path).units()[:count], Target("host"))
-            build_host_runtime(Target("host"))
-    except (NotEmulatedError, ToolchainError) as error:
+            backend = backends_for(op := _open(path).op, backend)[0]
+            units = [variant.unit for variant in all_variants(op) if variant.runs_on(backend)]
+            build(units[:count], Target("host", arch_of(backend)))
+    except (NotEmulatedError, OldGpuError) as error:
+        return Answer("skipped", str(error), skipped_kernel=True)
+    except ToolchainError as error:
         return Answer("skipped", str(error))
     except Exception as error:
         return Answer("failed", _explain(error, path))
@@ -87,10 +93,9 @@ def prepare(path: Path, backend: str, deep: bool, announce: Announce) -> Answer:
 
 def run_check(path: Path, backend: str, name: str, seed: int, deep: bool, announce: Announce) -> Answer:
     from opkit.backends.device import launch_counts
-    from opkit.testing.checks import CHECKS, Effort, Failure, Skip
+    from opkit.testing.checks import Effort, Failure, Skip, check_named
 
-    (check,) = (check for check in CHECKS if check.name == name and backend in check.backends)
-    folder, last_case = _open(path), ""
+    check, folder, last_case = check_named(name, backend), _open(path), ""
 
     def remember(case: str) -> None:
         nonlocal last_case
@@ -99,8 +104,10 @@ def run_check(path: Path, backend: str, name: str, seed: int, deep: bool, announ
 
     launch_counts.clear()
     try:
-        check.run(folder, backend, Effort(seed, deep), remember)
-    except (Skip, NotEmulatedError, ToolchainError) as error:
+        coverage = check.run(folder, backend, Effort(seed, deep), remember)
+    except (NotEmulatedError, OldGpuError) as error:
+        answer = Answer("skipped", str(error), skipped_kernel=True)
+    except (Skip, ToolchainError) as error:
         answer = Answer("skipped", str(error))
     except Failure as failure:
         answer = Answer("failed", failure.message, failure.case, failure.reproduce)
@@ -108,7 +115,8 @@ def run_check(path: Path, backend: str, name: str, seed: int, deep: bool, announ
         answer = Answer("failed", _explain(error, path), "", last_case)
     else:
         if not _release_gpu(backend):
-            return Answer("passed", launches=sum(n for (_, op), n in launch_counts.items() if op == folder.op.name))
+            launches = sum(n for (_, op), n in launch_counts.items() if op == folder.op.name)
+            return Answer("passed", launches=launches, coverage=coverage)
         answer = Answer("failed", "a kernel faulted on the GPU. OPKIT_DEBUG=1 names it.", "", last_case)
     # Only now is the exception gone, whose frames hold the check's tensors, in cycles of any age.
     if backend == "cuda":

@@ -163,7 +163,9 @@ def races(trial: Trial) -> None:
 
 
 def sanitizer(trial: Trial) -> None:
-    """In a process under ASan and UBSan a bad access aborts, so running is the check."""
-    trial.everything()
-    with _reversed_threads(trial):
-        trial.everything()
+    """The emulator raises for what it finds. A custom op may have other kernels for deterministic algorithms."""
+    for mode in (nullcontext, deterministic) if trial.op.planner.runs_authors_code else (nullcontext,):
+        with mode():
+            trial.everything()
+            with _reversed_threads(trial):
+                trial.everything()

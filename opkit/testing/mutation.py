@@ -14,8 +14,8 @@ from opkit.testing import mutation_jobs
 from opkit.testing.mutation_jobs import Gauntlet
 from opkit.testing.mutation_results import TRIED, Mutant, MutatedOp, MutationReport
 from opkit.testing.mutation_slips import Slip, find_slips
-from opkit.testing.results import BACKENDS, OpReport
-from opkit.testing.run import _MOST_JOBS, Source, _folder_of
+from opkit.testing.results import BACKENDS, OpReport, posed
+from opkit.testing.run import _MOST_JOBS, Source, _folder_of, is_chosen
 from opkit.testing.runner import TIME_LIMIT_S, Runner, Settings, require_hypothesis
 from opkit.worker import WorkerLostError
 
@@ -34,6 +34,7 @@ def mutate(
     seed: int = 0,
     deep: bool = False,
     backends: Sequence[str] = BACKENDS,
+    arch: int | Sequence[int] | None = None,
     select: str | None = None,
     jobs: int | None = None,
     time_limit: float = TIME_LIMIT_S,
@@ -54,6 +55,7 @@ def mutate(
         raise UsageError("name the op to mutate")
     if not set(backends) <= set(BACKENDS) or not (emulated := [each for each in _EMULATED if each in backends]):
         raise UsageError(f"mutants run on the backends {' and '.join(_EMULATED)}, not on {list(backends)}")
+    emulated = posed(emulated, arch)
     for name, count in (("mutants", mutants), ("jobs", jobs)):
         if count is not None and count < 1:
             raise UsageError(f"{name} must be at least 1, not {count}")
@@ -88,9 +90,7 @@ def _check_original(runner: Runner, path: Path, backends: Sequence[str], select:
     """Its report, and the seconds of its longest launch."""
     results, longest = [], 0.0
     for backend in backends:
-        names = [
-            each for each in runner.check_names(backend) if select.lower() in f"{path.name} {backend} {each}".lower()
-        ]
+        names = [each for each in runner.check_names(backend) if is_chosen(select, path, backend, each)]
         results += [runner.run(path, backend, name) for name in names]
         longest = max(longest, runner.ask(backend, mutation_jobs.take_longest_launch))
     if not results:

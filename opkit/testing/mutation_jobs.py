@@ -107,9 +107,9 @@ def _first_failure(folder: OpFolder, gauntlet: Gauntlet, announce: Announce) -> 
 
 def _failure(folder: OpFolder, backend: str, name: str, gauntlet: Gauntlet, glance: bool, announce: Announce) -> str:
     """The check's name is announced while it runs, so that it gets the credit for a crash."""
-    from opkit.testing.checks import CHECKS, Effort, Failure
+    from opkit.testing.checks import Effort, Failure, check_named
 
-    (check,) = (check for check in CHECKS if check.name == name and backend in check.backends)
+    check = check_named(name, backend)
     effort = Effort(gauntlet.seed, gauntlet.deep, shrink=False, glance=glance)
     try:
         check.run(folder, backend, effort, lambda case: announce(f"{backend} {name}"))

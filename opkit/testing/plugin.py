@@ -8,16 +8,20 @@ import pytest
 
 from opkit.errors import OpkitError, UsageError
 from opkit.testing.jobs import check_names
-from opkit.testing.results import BACKENDS
+from opkit.testing.results import ARCHS, BACKENDS, Result, posed
 from opkit.testing.runner import TIME_LIMIT_S, Runner, Settings, require_hypothesis
 
 _RUNNER = pytest.StashKey[Runner]()
+_REPORTED = pytest.StashKey[dict[object, str]]()  # the test that first showed each mistake or skipped kernel
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("opkit", "checks of op folders").addoption
     add("--opkit-seed", type=int, default=0, metavar="N", help="chooses the inputs (default: 0)")
     add("--opkit-deep", action="store_true", help="try many more inputs")
+    add(
+        "--opkit-arch", action="append", type=int, choices=ARCHS, help="the emulator poses as this GPU; may be repeated"
+    )
     add("--opkit-time-limit", type=float, default=TIME_LIMIT_S, metavar="S", help="seconds for one case")
     parser.addini("opkit_templates", "also check op folders whose names start with _", type="bool", default=False)
 
@@ -55,7 +59,7 @@ class OpFile(pytest.File):
             require_hypothesis()
         except OpkitError as error:
             raise self.CollectError(str(error)) from None
-        for backend in BACKENDS:
+        for backend in posed(BACKENDS, self.config.option.opkit_arch):
             for check in check_names(backend):
                 item = CheckItem.from_parent(self, name=f"{backend}-{check}", backend=backend, check=check)
                 yield self._grouped(item, "-cuda" if backend == "cuda" else "")
@@ -84,10 +88,19 @@ class CheckItem(_OpItem):
 
     def runtest(self) -> None:
         result = _runner(self.config).run(self.folder, self.backend, self.check)
+        if result.coverage and (gaps := str(result.coverage)):
+            self.add_report_section("call", "not reached", gaps)
+        if result.skipped_kernel and self._first_to_show(result) == self.name:
+            pytest.fail(f"INCOMPLETE {result.op}: a kernel was skipped\n{result.message}", pytrace=False)
         if result.status == "skipped":
             pytest.skip(result.message)
         if result.status == "failed":
-            pytest.fail(str(result), pytrace=False)
+            first = self._first_to_show(result)
+            pytest.fail(str(result) if first == self.name else f"{result.op} fails as in {first}", pytrace=False)
+
+    def _first_to_show(self, result: Result) -> str:
+        key = self.folder, result.skipped_kernel or result.symptom
+        return self.config.stash.setdefault(_REPORTED, {}).setdefault(key, self.name)
 
 
 class KernelRunsItem(_OpItem):
@@ -95,7 +108,7 @@ class KernelRunsItem(_OpItem):
 
     def runtest(self) -> None:
         reasons = []
-        for backend in ("emulator", "cuda"):
+        for backend in posed(("emulator", "cuda"), self.config.option.opkit_arch):
             answer = _runner(self.config).prepare(self.folder, backend)
             if answer.status == "passed":
                 return

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -13,15 +13,14 @@ from typing import Any
 
 import opkit
 from opkit.errors import UsageError
-from opkit.testing.results import BACKENDS, OpReport, Report, Result
+from opkit.testing.results import BACKENDS, EMULATED, OpReport, Report, Result, posed, unposed
 from opkit.testing.runner import TIME_LIMIT_S, Runner, Settings, require_hypothesis
 
 Source = str | os.PathLike[str] | Callable[..., Any]
-Task = tuple[Path, str]  # a folder and a backend
+Task = tuple[Path, list[str]]  # a folder and some backends
 
 _BUILTIN_DIR = Path(opkit.__file__).resolve().parent / "ops"
 _MOST_JOBS = 12  # each holds torch, and on a GPU a context
-_WORTH_A_PROCESS = 4  # waiting tasks
 
 
 def check(
@@ -29,6 +28,7 @@ def check(
     seed: int = 0,
     deep: bool = False,
     backends: Sequence[str] = BACKENDS,
+    arch: int | Sequence[int] | None = None,
     select: str | None = None,
     jobs: int | None = None,
     time_limit: float = TIME_LIMIT_S,
@@ -40,7 +40,8 @@ def check(
         seed: chooses the inputs.
         deep: tries many more of them.
         backends: some of "reference", "emulator", "sanitized" and "cuda".
-        select: only checks whose name, such as "gelu emulator values", holds this text.
+        arch: the GPUs that the emulator poses as, such as 90. By default, each that reaches another variant.
+        select: only checks whose name, such as "gelu emulator forward", holds this text.
         jobs: the workers that run at once; by default one a core.
         time_limit: the seconds that one case may take.
         progress: called with each op's report as that op ends.
@@ -53,7 +54,7 @@ def check(
         raise UsageError(f"jobs must be at least 1, not {jobs}")
     paths = list(dict.fromkeys(map(_folder_of, ops or sorted(opkit._op_names()))))
     require_hypothesis()
-    run = _Run(paths, [backend for backend in BACKENDS if backend in backends], select, progress)
+    run = _Run(paths, posed([backend for backend in BACKENDS if backend in backends], arch), select, progress)
     run.finish(settings, jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))
     reports = [report for path in paths if (report := run.report(path)).results]
     if not reports:
@@ -77,51 +78,47 @@ def _folder_of(op: Source) -> Path:
     return open_folder(op).path  # raises, with the nearest name
 
 
+def is_chosen(select: str, path: Path, backend: str, check: str) -> bool:
+    return any(select.lower() in f"{path.name} {each} {check}".lower() for each in (backend, unposed(backend)))
+
+
 class _Run:
     def __init__(
         self, paths: list[Path], backends: list[str], select: str | None, progress: Callable[[OpReport], None] | None
     ) -> None:
-        self._backends, self._select, self._progress = backends, (select or "").lower(), progress
-        tasks = [(path, backend) for path in paths for backend in backends]
-        ordinary = deque(task for task in tasks if task[1] != "sanitized")
-        sanitized = deque(task for task in tasks if task[1] == "sanitized")
-        self._queues = [queue for queue in (ordinary, sanitized) if queue]
-        self._done: dict[Task, list[Result]] = {}
+        self._backends, self._select, self._progress = backends, select or "", progress
+        # The emulated backends share their builds, so one worker takes them all. They take longest, so they come first.
+        emulated = [backend for backend in backends if unposed(backend) in EMULATED]
+        groups = [emulated, *([backend] for backend in backends if backend not in emulated)]
+        self._tasks: deque[Task] = deque((path, group) for path in paths for group in groups if group)
+        self._done: dict[tuple[Path, str], list[Result]] = {}
         self._lock = threading.Lock()
 
     def finish(self, settings: Settings, jobs: int) -> None:
-        # A runner keeps to one queue, and so to one kind of process. The queues take turns at getting one.
-        turns = [queue for turn in range(jobs) for queue in self._queues if turn < len(queue)][:jobs]
         with ExitStack() as stack:
-            runners = [stack.enter_context(closing(Runner(settings))) for _ in turns]
-            threads = stack.enter_context(ThreadPoolExecutor(len(turns)))
+            runners = [stack.enter_context(closing(Runner(settings))) for _ in range(min(jobs, len(self._tasks)))]
+            threads = stack.enter_context(ThreadPoolExecutor(len(runners)))
             for runner in runners:
                 stack.callback(runner.kill)
-            tasks = [self._tasks(own, alone=len(turns) == 1) for own in turns]
-            for ended in as_completed(
-                [threads.submit(self._serve, *pair) for pair in zip(runners, tasks, strict=True)]
-            ):
+            for ended in as_completed([threads.submit(self._serve, runner) for runner in runners]):
                 ended.result()
 
-    def _tasks(self, own: deque[Task], alone: bool) -> Iterator[Task]:
-        for queue in (own, *self._queues):
-            if queue is own or alone or len(queue) >= _WORTH_A_PROCESS:
-                with suppress(IndexError):  # the queue is empty
-                    while True:
-                        yield queue.popleft()
+    def _claim(self) -> Task | None:
+        with self._lock:
+            return self._tasks.popleft() if self._tasks else None
 
-    def _serve(self, runner: Runner, tasks: Iterator[Task]) -> None:
-        for path, backend in tasks:
-            names = [name for name in runner.check_names(backend) if self._is_chosen(path, backend, name)]
-            results = [runner.run(path, backend, name) for name in names]
-            with self._lock:
-                self._done[path, backend] = results
-                ended = all((path, each) in self._done for each in self._backends)
-                if ended and self._progress and (report := self.report(path)).results:
-                    self._progress(report)
+    def _serve(self, runner: Runner) -> None:
+        for path, backends in iter(self._claim, None):
+            for backend in backends:
+                names = [name for name in runner.check_names(backend) if is_chosen(self._select, path, backend, name)]
+                self._note(path, backend, [runner.run(path, backend, name) for name in names])
 
-    def _is_chosen(self, path: Path, backend: str, check: str) -> bool:
-        return self._select in f"{path.name} {backend} {check}".lower()
+    def _note(self, path: Path, backend: str, results: list[Result]) -> None:
+        with self._lock:
+            self._done[path, backend] = results
+            ended = all((path, each) in self._done for each in self._backends)
+            if ended and self._progress and (report := self.report(path)).results:
+                self._progress(report)
 
     def report(self, path: Path) -> OpReport:
         return OpReport(

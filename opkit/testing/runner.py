@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from opkit.build import Target, build_host_runtime
 from opkit.build.cache import cache_dir
 from opkit.errors import OpkitError, ToolchainError, UsageError
 from opkit.testing import jobs
 from opkit.testing.gpu_slots import gpu_slot
 from opkit.testing.jobs import Answer
-from opkit.testing.results import Result
+from opkit.testing.results import EMULATED, Result, unposed
 from opkit.worker import Worker, WorkerLostError
 
 T = TypeVar("T")
@@ -51,12 +52,21 @@ def _last_lines(text: str) -> str:
     return "\n".join(text.splitlines()[-_OUTPUT_LINES:])
 
 
+def _build_emulator() -> Answer:
+    """Not in a worker: here the user sees what the build says, and no time limit counts it."""
+    try:
+        build_host_runtime(Target("host"))
+    except ToolchainError as error:
+        return Answer("skipped", str(error))
+    return Answer("passed")
+
+
 class Runner:
-    """Holds an ordinary and a sanitized worker. Each starts when first needed, and serves op after op."""
+    """Holds one worker, which starts when first needed, and serves op after op."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._workers: dict[bool, Worker] = {}
+        self._started: Worker | None = None
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._killed = False
         self._prepared: dict[tuple[Path, str], Answer] = {}
@@ -65,19 +75,17 @@ class Runner:
 
     def check_names(self, backend: str) -> list[str]:
         try:
-            worker = self._worker(backend)
-        except ToolchainError:
-            worker = self._worker("reference")
-        try:
-            return worker.call(jobs.start, backend, patience_s=_SETUP_LIMIT_S)
+            return self._worker().call(jobs.start, backend, patience_s=_SETUP_LIMIT_S)
         except WorkerLostError as lost:
             printed = _last_lines(self._take_output())
-            raise ToolchainError(f"the process for {backend} does not start: {lost}\n{printed}") from None
+            raise ToolchainError(f"the process for the checks does not start: {lost}\n{printed}") from None
 
     def prepare(self, path: Path, backend: str) -> Answer:
         """Load and build the op. This passes if its checks can run on the backend."""
         if (path, backend) not in self._prepared:
             answer = self._call(path, backend, self._settings.time_limit, jobs.load)
+            if answer.status == "passed" and unposed(backend) in EMULATED:
+                answer = _build_emulator()
             if answer.status == "passed":
                 answer = self._call(path, backend, _SETUP_LIMIT_S, jobs.prepare, backend, self._settings.deep)
             self._prepared[path, backend] = answer
@@ -96,18 +104,19 @@ class Runner:
         elif answer.status == "failed":
             self._given_up[path, backend] = "the op does not load or build"
         printed = _last_lines(self._take_output()) if answer.status == "failed" else ""
+        reached = answer.skipped_kernel, answer.coverage
         found = answer.status, answer.message, answer.case, answer.reproduce
-        return Result(path.name, backend, check, *found, printed, answer.launches, seconds)
+        return Result(path.name, backend, check, *found, printed, answer.launches, seconds, *reached)
 
     def ask(self, backend: str, job: Callable[..., T], *args: object) -> T:
-        """The result of any job in the backend's worker. It may raise WorkerLostError."""
+        """The result of any job in the worker. It may raise WorkerLostError."""
         self.check_names(backend)  # a new worker's imports do not count against the limit
-        return self._worker(backend).call(job, *args, patience_s=self._settings.time_limit)
+        return self._worker().call(job, *args, patience_s=self._settings.time_limit)
 
     def _call(self, path: Path, backend: str, limit: float, job: Callable[..., Answer], *args: object) -> Answer:
         try:
             self.check_names(backend)  # a new worker's imports do not count against the limit
-            answer = self._worker(backend).call(job, path, *args, patience_s=limit)
+            answer = self._worker().call(job, path, *args, patience_s=limit)
         except ToolchainError as error:
             return Answer("skipped", str(error))
         except WorkerLostError as lost:
@@ -115,7 +124,7 @@ class Runner:
             return Answer("failed", self._explain(lost), reproduce=lost.culprit or "")
         if answer.poisoned:
             self._note_loss(path, backend, hung=False)
-            self._worker(backend).close()
+            self._worker().close()
         return answer
 
     def _note_loss(self, path: Path, backend: str, hung: bool) -> None:
@@ -137,25 +146,24 @@ class Runner:
         self._output.truncate()
         return printed.decode(errors="replace")
 
-    def _worker(self, backend: str) -> Worker:
+    def _worker(self) -> Worker:
         if self._killed:
             raise OpkitError("the run was stopped")
-        sanitized = backend == "sanitized"
-        if sanitized not in self._workers:
+        if self._started is None:
             # Workers run side by side, so threads within one would only compete.
             environment = {**os.environ, "OMP_NUM_THREADS": "1"}
             # hypothesis would keep its notes in the current folder.
             environment.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_dir() / "hypothesis"))
-            self._workers[sanitized] = Worker(environment=environment, output=self._output)
-        return self._workers[sanitized]
+            self._started = Worker(environment=environment, output=self._output)
+        return self._started
 
     def kill(self) -> None:
         """Stop the thread that is using this runner."""
         self._killed = True
-        for worker in list(self._workers.values()):
-            worker.kill()
+        if self._started:
+            self._started.kill()
 
     def close(self) -> None:
-        for worker in self._workers.values():
-            worker.close()
+        if self._started:
+            self._started.close()
         self._output.close()

@@ -14,7 +14,7 @@ from opkit.core.declare.dtypes import compute_dtype
 from opkit.core.kernel import abi
 from opkit.core.kernel.planner import Planner
 from opkit.core.recent import Recent
-from opkit.errors import LaunchError
+from opkit.errors import LaunchError, OldGpuError
 
 Extent = int | tuple[int, ...]
 
@@ -102,9 +102,10 @@ class Gpu:
             names = [variant.name for variant in holders]
             raise LaunchError(f"{where}: variant={name!r}, but for {self.dtype} it must be one of {names}")
         (variant,) = chosen
-        if arch < variant.min_arch or variant.exact_arch not in (None, f"{arch}a"):
+        if not variant.runs_on(arch):
             needed = variant.exact_arch or f"{variant.min_arch} or later"
-            raise LaunchError(
+            kind = LaunchError if any(holder.runs_on(arch) for holder in holders) else OldGpuError
+            raise kind(
                 f"{where}: it needs compute_{needed}, and this device is compute_{arch}; "
                 '`with opkit.backend("reference"):` runs the formula instead'
             )

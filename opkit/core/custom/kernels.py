@@ -28,6 +28,10 @@ class Variant:
     min_arch: int = 75
     exact_arch: str | None = None  # such as "90a": the only target that it builds for
     in_default_build: bool = True  # else `opkit build` leaves it to its first launch
+    sizes: Mapping[str, int] = field(default_factory=dict)  # of some axes, with which `opkit check` reaches it
+
+    def runs_on(self, arch: int) -> bool:
+        return self.min_arch <= arch and self.exact_arch in (None, f"{arch}a")
 
     def holds(self, symbol: str) -> bool:
         return self.kernels is None or symbol in self.kernels
@@ -71,6 +75,9 @@ class Kernels:
             return f"the variant {variant.name} names {sorted(unknown)}, which KERNELS does not declare"
         if not all(is_op_name(name) and type(value) in (int, bool) for name, value in variant.constants.items()):
             return f"the constants of the variant {variant.name} must be named integers or bools"
+        sizes = variant.sizes
+        if not isinstance(sizes, Mapping) or not all(type(size) is int and size > 0 for size in sizes.values()):
+            return f"the sizes of the variant {variant.name} must map axes to positive integers, not {sizes!r}"
         return None
 
     def unit(self, dtype: torch.dtype, choices: Mapping[str, Choice], options: Sequence[object], name: str) -> Unit:

@@ -90,7 +90,14 @@ class Portable:
             constants |= block.constants(name)
         usual = self.width == 32 or (self.dtype == torch.bfloat16 and self.width < 128)
         return [
-            Variant(self._variant_name(passes[0]), constants, _symbols(op, passes), min_arch=80, in_default_build=usual)
+            Variant(
+                self._variant_name(passes[0]),
+                constants,
+                _symbols(op, passes),
+                min_arch=80,
+                in_default_build=usual,
+                sizes={"D": self.width, "E": self.width},
+            )
             for passes in (PASSES[:1], PASSES[1:])
         ]
 
@@ -141,6 +148,7 @@ class Hopper:
                 _symbols(op, [name]),
                 min_arch=90,
                 exact_arch="90a",
+                sizes={"D": 32, "E": 32},
             )
             for name, pipeline in HOPPER_PIPELINES.items()
         ]
@@ -160,11 +168,12 @@ def _symbols(op: str, passes: tuple[str, ...] | list[str]) -> list[str]:
     return [f"{op}_{name}" for name in ("pack_bias", *passes)]
 
 
-def variants(op: str, dtype: torch.dtype, *, key_biases: bool = True) -> list[Variant]:
+def variants(op: str, dtype: torch.dtype, *, key_biases: bool = True, in_rows: bool = False) -> list[Variant]:
+    """With `in_rows`, as for `Attention`, every call has one bias of tiles, and shares it wherever that is possible."""
     forms: list[Portable | Hopper] = [
         Portable(dtype, width, shared, tf32)
         for width, shared, tf32 in itertools.product(WIDTHS, (False, True), {False, dtype == torch.float32})
-        if not shared or Portable.can_share(dtype, width)
+        if shared == Portable.can_share(dtype, width) or not (shared or in_rows)
     ]
     if dtype.itemsize == 2:
         forms += map(Hopper, range(3 if key_biases else 1))

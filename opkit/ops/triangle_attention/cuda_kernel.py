@@ -8,7 +8,7 @@ FORWARD = "triangle_attention_forward"
 BACKWARD = "triangle_attention_query_gradient"  # the first of three
 
 KERNELS = tiling.kernels(PTX)
-variants = partial(shapes.variants, PTX, key_biases=False)
+variants = partial(shapes.variants, PTX, key_biases=False, in_rows=True)
 
 
 def _call(gpu: Gpu, t: Call) -> tiling.Attention:

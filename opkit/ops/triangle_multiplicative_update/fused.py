@@ -63,6 +63,7 @@ class Form:
             min_arch=90 if self.hopper else 80,
             exact_arch="90a" if self.hopper else None,
             in_default_build=dtype == torch.bfloat16 and self.width <= self.hidden == 128,
+            sizes={"C": self.width, "D": self.hidden},
         )
 
     @property
