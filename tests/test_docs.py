@@ -75,6 +75,10 @@ def test_a_whole_op(page, name, tensors, empty_folder):
 
 def test_bringing_in_an_existing_kernel(empty_folder):
     assert follow((ROOT / "docs/existing-kernels.md").read_text(), "opkit new") == 6
+    x, grad = torch.randn(5, 2).T.requires_grad_(), torch.randn(2, 5)
+    with opkit.backend("emulator"):
+        opkit.load("centre")(x).backward(grad)
+    torch.testing.assert_close(x.grad, grad - grad.mean(-1, keepdim=True))
 
 
 def has_scripts(page):

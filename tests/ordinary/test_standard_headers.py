@@ -25,14 +25,19 @@ for bits, name in ((8, "CHAR"), (16, "SHRT"), (32, "INT"), (64, "LONG"), (64, "L
         half = 2.0 ** (bits - 1)
         CONSTANTS |= {f"{signed}_MIN": -half, f"{signed}_MAX": half - 1, f"{unsigned}_MAX": 2 * half - 1}
 
+# C++ computes these in double, and keeps a float's own functions in float.
+CALLS = {"sqrt(2)": 2**0.5, "std::fmax(0.5f, 0.1)": 0.5, "std::fabs(int64_t(-3))": 3, "sizeof(pow(2, 3))": 8}
+CALLS |= {"sizeof(std::exp(1.0f))": 4, "sizeof(pow(1.0f, 2.0f))": 4, "sizeof(std::pow(1.0f, 2.0))": 8}
 
-def test_the_constants(load_twice, kernel_device):
+
+def test_the_constants_and_overloads(load_twice, kernel_device):
     stores = "".join(f"{{ constexpr double c = {name}; out[{i}] = c; }}\n" for i, name in enumerate(CONSTANTS))
+    stores += "".join(f"out[{i}] = {call};\n" for i, call in enumerate(CALLS, len(CONSTANTS)))
     includes = "".join(f"#include <{name}.h>\n" for name in ("math", "float", "limits", "stdint", "stddef"))
     op = load_twice(
         f"{includes} __global__ void f(const double*, double* out, int) {{ if (!threadIdx.x) {{ {stores} }} }}", "f"
     )
-    expected = torch.tensor(list(CONSTANTS.values()), dtype=torch.float64, device=kernel_device)
+    expected = torch.tensor([*CONSTANTS.values(), *CALLS.values()], dtype=torch.float64, device=kernel_device)
     torch.testing.assert_close(op(expected), expected, rtol=0, atol=0, equal_nan=True)
 
 
