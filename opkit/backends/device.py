@@ -26,7 +26,9 @@ MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 
 # The compute capabilities that the emulator poses as, each with the shared memory that a block may have.
-POSED_SHARED_BYTES = {arch: kib * 1024 for arch, kib in {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()}
+POSED_SHARED_BYTES = {
+    arch: kib * 1024 for arch, kib in {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+}
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,10 @@ BACKENDS = {each.name: each for each in (*_PLAIN, *_POSED)}
 
 def _known(name: str, origin: str) -> Backend:
     if not isinstance(name, str) or name.strip().lower() not in BACKENDS:
-        names, archs = ", ".join(repr(each.name) for each in _PLAIN), ", ".join(f":{arch}" for arch in POSED_SHARED_BYTES)
+        names, archs = (
+            ", ".join(repr(each.name) for each in _PLAIN),
+            ", ".join(f":{arch}" for arch in POSED_SHARED_BYTES),
+        )
         raise UsageError(f"{origin} is {name!r}, which is none of {names}. The last two may end in {archs}.")
     return BACKENDS[name.strip().lower()]
 

@@ -152,7 +152,9 @@ from tests.emulator.kernels import Kernels
 Kernels(Path({str(tmp_path)!r}), "KERNEL k(int* out) {{ *out += 1; }}").ints("k", 1)
 """
     command = [sys.executable, "-c", script]
-    done = subprocess.run(command, env=checked_environment(), cwd=request.config.rootpath, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=checked_environment(), cwd=request.config.rootpath, capture_output=True, text=True
+    )
     headline, place, *_ = sanitizer_summary(done.stderr).splitlines()
     assert "a race" in headline and place.startswith(f"  at {tmp_path}/op.cu:1")
     assert sanitizer_summary("ValueError: something else") is None

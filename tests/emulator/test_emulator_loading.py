@@ -78,7 +78,10 @@ def test_a_new_unit_picks_up_an_edit(kernels_of):
 
 
 REFUSED = {
-    'asm volatile("pmevent 1;");': (NotEmulatedError, "bare uses the instruction pmevent, which the emulator cannot run"),
+    'asm volatile("pmevent 1;");': (
+        NotEmulatedError,
+        "bare uses the instruction pmevent, which the emulator cannot run",
+    ),
     'asm("min.xorsign.abs.f32 %0, %0, %0;" : "+f"(*x));': (NotEmulatedError, "the instruction min.xorsign.abs.f32"),
     'asm("mov.b32 %0, %%pm0;" : "=f"(*x));': (NotEmulatedError, "the operand %pm0"),
     "*(void**)x = malloc(4);": (NotEmulatedError, "the function malloc"),
@@ -93,7 +96,9 @@ REFUSED = {
 
 
 def test_what_cannot_run_is_refused_by_name_and_line(kernels_of):
-    kernels = kernels_of("".join(f"KERNEL k{i}(float* x) {{ {text} }}\n" for i, text in enumerate([*REFUSED, "*x = 1;"])))
+    kernels = kernels_of(
+        "".join(f"KERNEL k{i}(float* x) {{ {text} }}\n" for i, text in enumerate([*REFUSED, "*x = 1;"]))
+    )
     for index, (kind, message) in enumerate(REFUSED.values()):
         with pytest.raises(BuildError, match=rf"(?s){message}.*op\.cu:{index + 1}\b") as caught:
             kernels.launcher(f"k{index}")
@@ -135,7 +140,9 @@ def test_an_unknown_gpu_is_refused():
 
 
 def test_coverage_tells_the_ways_of_a_branch_apart(kernels_of):
-    kernels = kernels_of("KERNEL k(int* out, int n) {\n#pragma unroll 1\nfor (int i = 0; i < n; ++i) atomicAdd(out, i); }")
+    kernels = kernels_of(
+        "KERNEL k(int* out, int n) {\n#pragma unroll 1\nfor (int i = 0; i < n; ++i) atomicAdd(out, i); }"
+    )
 
     def repeated(n):
         with emulator().noting_kernels() as launched:

@@ -68,7 +68,9 @@ def test_unwritten_memory_is_a_fault_only_where_it_reaches_a_result(kernels, sym
 
 @pytest.mark.parametrize("how", [0, 2, 3], ids=["summed", "times zero", "in a maximum"])
 def test_the_read_and_the_store_are_named(kernels, how):
-    with pytest.raises(LaunchError, match=f"(?s)rim read it.*{kernels.line_of('// read')}.*{kernels.line_of('// store')}"):
+    with pytest.raises(
+        LaunchError, match=f"(?s)rim read it.*{kernels.line_of('// read')}.*{kernels.line_of('// store')}"
+    ):
         run_one(kernels, "rim", how)
 
 

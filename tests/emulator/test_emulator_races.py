@@ -169,12 +169,21 @@ def run(kernels, symbol, slip):
 @pytest.mark.parametrize("symbol", SLIPS)
 def test_what_is_synchronised_passes(kernels, symbol):
     expected = {"sums": [512], "swaps": [512], "chain": [1, 2, 3, 4], "lock": [20], "product": [32], "bulk": [1]}
-    expected |= {"barrier": [255], "lanes": [7], "named": [32], "cluster": [0, 1], "bytes": [0, 0, 1], "same_value": [1]}
+    expected |= {
+        "barrier": [255],
+        "lanes": [7],
+        "named": [32],
+        "cluster": [0, 1],
+        "bytes": [0, 0, 1],
+        "same_value": [1],
+    }
     start = expected.get(symbol, [0])
     assert run(kernels, symbol, 0)[: len(start)] == start
 
 
-@pytest.mark.parametrize(("symbol", "slip"), [(name, i + 1) for name, slips in SLIPS.items() for i in range(len(slips))])
+@pytest.mark.parametrize(
+    ("symbol", "slip"), [(name, i + 1) for name, slips in SLIPS.items() for i in range(len(slips))]
+)
 def test_each_slip_is_found(kernels, symbol, slip):
     with pytest.raises(LaunchError, match=SLIPS[symbol][slip - 1]):
         run(kernels, symbol, slip)

@@ -130,7 +130,9 @@ def forms() -> list[Form]:
     _runtime().opkit_forms()
     effects = ("pure", "other", "members", "aligned", "aligned access")
     rows = (line.split("\t") for line in _answer().splitlines())
-    return [Form(pattern.strip(), operands, int(arch), effects[int(effect)]) for pattern, operands, arch, effect in rows]
+    return [
+        Form(pattern.strip(), operands, int(arch), effects[int(effect)]) for pattern, operands, arch, effect in rows
+    ]
 
 
 class Module:
@@ -140,7 +142,9 @@ class Module:
         self.op, self.variant, self.arch = artifact.unit.op, artifact.unit.variant, artifact.arch
         self.mangled = artifact.mangled
         self.handle, self._kernels, self._lock = c_void_p(), dict[str, Kernel](), threading.Lock()
-        _require_done(_runtime().opkit_load(artifact.path.read_bytes(), byref(self.handle)), self.op, "loading failed in")
+        _require_done(
+            _runtime().opkit_load(artifact.path.read_bytes(), byref(self.handle)), self.op, "loading failed in"
+        )
         weakref.finalize(self, _runtime().opkit_unload, self.handle).atexit = False  # another thread may be running it
 
     def kernel(self, symbol: str) -> "Kernel":

@@ -102,6 +102,9 @@ template <class T> OPKIT_INLINE T maximum(T a, T b) { return a > b || a != a ? a
 template <class T> OPKIT_INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> OPKIT_INLINE T clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
 
+// Zero in place of a subnormal, as the two functions below see it.
+OPKIT_INLINE float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+
 // One instruction each in fp32, within 2 ulp. Subnormal arguments and results count as 0. In fp64 they are exact.
 OPKIT_INLINE double fast_exp2(double x) { return exp2(x); }
 OPKIT_INLINE double fast_reciprocal(double x) { return 1 / x; }

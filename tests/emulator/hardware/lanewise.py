@@ -12,8 +12,19 @@ LANES = 1024
 KINDS = ("int", "count", "f16", "bf16", "f32", "f64")
 FLOATS = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-TYPE = re.compile(r"pred|[bus]\d+|(?:b?f16|e\dm\d)(?:x2)?|t?f32|f64")
-NOT_LANEWISE = {"mov", "cvta", "isspacep", "mapa", "getctarank", "prefetch", "createpolicy", "activemask", "fence", "cp"}
+TYPE = re.compile(r"pred|[bus]\d+(?:x2)?|(?:b?f16|e\dm\d)(?:x2)?|t?f32|f64")
+NOT_LANEWISE = {
+    "mov",
+    "cvta",
+    "isspacep",
+    "mapa",
+    "getctarank",
+    "prefetch",
+    "createpolicy",
+    "activemask",
+    "fence",
+    "cp",
+}
 NOT_LANEWISE |= {"griddepcontrol"}
 # One row may allow a few more combinations than the assembler does.
 ILLEGAL = re.compile(
@@ -48,7 +59,13 @@ def _floats(name, draw):
 def inputs():
     """For each kind of value, four operands for each lane."""
     draw = random.Random(0)
-    edges = [sign * 2**power + step for power in (7, 15, 31, 63) for sign in (1, -1) for step in (0, -1)] + [0, 1, -1, 2, 3]
+    edges = [sign * 2**power + step for power in (7, 15, 31, 63) for sign in (1, -1) for step in (0, -1)] + [
+        0,
+        1,
+        -1,
+        2,
+        3,
+    ]
     pairs = list(itertools.product(edges, edges))
     ints = [[draw.getrandbits(64) >> draw.choice([0, 0, 36, 58]) for _ in range(LANES)] for _ in range(4)]
     ints[0][: len(pairs)], ints[1][: len(pairs)] = zip(*pairs, strict=True)
@@ -125,7 +142,9 @@ def _atomic(opcode, place):
     values, old = (f"{{{', '.join([f'{name}{bits}'] * count)}}}" if count > 1 else f"{name}{bits}" for name in "bd")
     text = "".join(_loaded(operand, index) for index in range(3))
     text += "".join(f"st.{space}.b{bits} [{at}+{i * bits // 8}], a{bits};" for i in range(count))
-    text += f"{opcode} {old + ',' if opcode.startswith('atom') else ''} [{at}], {values}{f', c{bits}' * ('cas' in opcode)};"
+    text += (
+        f"{opcode} {old + ',' if opcode.startswith('atom') else ''} [{at}], {values}{f', c{bits}' * ('cas' in opcode)};"
+    )
     return text + f"ld.{space}.b{bits} d{bits}, [{at}+{(count - 1) * bits // 8}]; st.global.b{bits} {place}, d{bits};"
 
 
@@ -143,7 +162,9 @@ def _statement(opcode, letters, row):
     if base == "setp" and opcode.endswith("x2"):
         names[0] = "ep|dp"
     if base in ("addc", "subc", "madc"):
-        text += f"{'sub' if base == 'subc' else 'add'}.cc.u{result.bits} e{result.bits}, b{result.bits}, a{result.bits};"
+        text += (
+            f"{'sub' if base == 'subc' else 'add'}.cc.u{result.bits} e{result.bits}, b{result.bits}, a{result.bits};"
+        )
     text += f"{opcode} {', '.join(names)};"
     if ".cc" in opcode:
         text += f"{'subc' if base.startswith('sub') else 'addc'}.u{result.bits} {names[0]}, {names[0]}, {names[0]};"

@@ -49,7 +49,11 @@ def _shape(opcode):
 
 def _mma(opcode):
     (m, n, k), (d, a, b, _) = _shape(opcode), types_of(opcode)
-    left, right, sums = _registers("a", a, m * k // 32), _registers("b", b, n * k // 32), _registers("d", d, m * n // 32)
+    left, right, sums = (
+        _registers("a", a, m * k // 32),
+        _registers("b", b, n * k // 32),
+        _registers("d", d, m * n // 32),
+    )
     loads = _load(left[2], a, 0) + _load(right[2], b, 8192) + _load(sums[2], d, 16384)
     return f"{left[0]}{right[0]}{sums[0]}{loads}{opcode} {sums[1]}, {left[1]}, {right[1]}, {sums[1]};{_store(sums[2])}"
 
@@ -58,9 +62,13 @@ def _wmma(opcode):
     (m, n, k), (d, *rest) = _shape(opcode), types_of(opcode)
     kind, shape, orders = rest[0] if len(rest) > 1 else "f16", f"m{m}n{n}k{k}", re.findall("row|col", opcode)
     text, vectors = "", []
-    for name, each, count, order in zip("abc", (kind, kind, rest[-1]), (m * k, n * k, m * n), (*orders, orders[0]), strict=True):
+    for name, each, count, order in zip(
+        "abc", (kind, kind, rest[-1]), (m * k, n * k, m * n), (*orders, orders[0]), strict=True
+    ):
         declared, vector, _ = _registers(name, each, 16 if each == "f16" and name != "c" else count // 32)
-        text += f"{declared} wmma.load.{name}.sync.aligned.{order}.{shape}.global.{each} {vector}, [%1+{_pool(each)}], 64;"
+        text += (
+            f"{declared} wmma.load.{name}.sync.aligned.{order}.{shape}.global.{each} {vector}, [%1+{_pool(each)}], 64;"
+        )
         vectors.append(vector)
     declared, sums, _ = _registers("d", d, m * n // 32)
     store = f"wmma.store.d.sync.aligned.{orders[1]}.{shape}.global.{d} [%3], {sums}, 32;"
@@ -94,7 +102,9 @@ def opcodes(form):
     names = [".".join(filter(None, words)) for words in itertools.product(*groups)]
     if form.pattern.startswith("wgmma"):  # each comes again and again, with other descriptors
         repeats = 32 if "k16" in form.pattern else 8
-        return [name.replace("nN", f"n{(8, 24, 48)[i % 3]}") for name in names for i in range(max(repeats // len(names), 2))]
+        return [
+            name.replace("nN", f"n{(8, 24, 48)[i % 3]}") for name in names for i in range(max(repeats // len(names), 2))
+        ]
     if form.pattern.startswith("mma"):
         return [name for name in names if types_of(name)[0] == types_of(name)[3]]
     return [name for name in names if len(set(types_of(name)[1:3])) == 1]

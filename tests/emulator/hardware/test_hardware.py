@@ -90,7 +90,10 @@ def without_negative_zeros(opcode, results):
 
 
 def digests(family, results):
-    exact = {row: [comparable(family, *each) for each in found if not is_approximate(each[0])] for row, found in results.items()}
+    exact = {
+        row: [comparable(family, *each) for each in found if not is_approximate(each[0])]
+        for row, found in results.items()
+    }
     return {
         row: hashlib.sha256(b"".join(each.numpy().tobytes() for each in found)).hexdigest()[:12]
         for row, found in exact.items()
@@ -126,7 +129,9 @@ def test_the_gpu_gives_the_same_results(family, built):
     for row, found in run(family, built(family), emulator(90), "cpu").items():
         for (opcode, ours), (_, theirs) in zip(found, real[row], strict=True):
             if len(places := differing(family, opcode, ours, theirs).nonzero().flatten().tolist()):
-                wrong.append(f"{opcode}, {len(places)} places: {[(i, ours[i].item(), theirs[i].item()) for i in places[:3]]}")
+                wrong.append(
+                    f"{opcode}, {len(places)} places: {[(i, ours[i].item(), theirs[i].item()) for i in places[:3]]}"
+                )
     assert not wrong, "\n".join(wrong)
 
 
@@ -137,6 +142,8 @@ def test_the_results_are_those_recorded_on_a_gpu(family, built):
 
 
 def test_these_kernels_have_every_form(built):
-    kernels = [emulator(90).kernel(built(family).unit, symbol) for family in FAMILIES for symbol in built(family).packers]
+    kernels = [
+        emulator(90).kernel(built(family).unit, symbol) for family in FAMILIES for symbol in built(family).packers
+    ]
     used = {instruction.form for kernel in kernels for instruction in kernel.instructions}
     assert [form.pattern for index, form in enumerate(forms()) if index not in used] == []
