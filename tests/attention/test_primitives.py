@@ -210,14 +210,14 @@ def test_the_emulator_finds_a_missing_wait(run):
 
 @pytest.mark.parametrize("byte_offsets", [(8, 0), (0, 8)], ids=["shared", "global"])
 def test_the_emulator_refuses_a_misaligned_copy(run, byte_offsets):
-    with pytest.raises(LaunchError, match="misaligned.* multiple of 16"):
+    with pytest.raises(LaunchError, match=r"misaligned.* multiple of 16"):
         read_early(run, *byte_offsets)
 
 
 def test_the_emulator_refuses_a_misaligned_matrix_row(run):
     out, rows, offsets = load_arguments(LANE // 2)
     offsets[5] += 8
-    with pytest.raises(LaunchError, match="misaligned.* multiple of 16"):
+    with pytest.raises(LaunchError, match=r"misaligned.* multiple of 16"):
         run("cpu", "load_plain", out, rows, offsets)
 
 

@@ -78,7 +78,9 @@ def test_description_has_versions_or_fixes(nvrtc, remove_tools):
     assert find_ptxas() is None
 
 
-@pytest.mark.parametrize(("compiler", "fix"), [("nvrtc", "cuda-toolkit"), ("nvcc", "CUDA_HOME"), ("host", "cuda-toolkit")])
+@pytest.mark.parametrize(
+    ("compiler", "fix"), [("nvrtc", "cuda-toolkit"), ("nvcc", "CUDA_HOME"), ("host", "cuda-toolkit")]
+)
 def test_missing_compiler_is_reported_once(make_unit, remove_tools, compiler, fix):
     remove_tools()
     with pytest.raises(ToolchainError) as caught:

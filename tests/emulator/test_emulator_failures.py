@@ -24,7 +24,9 @@ KERNEL divergent_barrier(int* out) {
 KERNEL asserts(int* out) { __syncthreads(); assert(blockIdx.x != 1 || T != 37); }  // assert
 KERNEL traps(int* out) { if (T == 2) __trap(); }  // trap
 KERNEL not_in_mask(int* out) { __syncwarp(0xffff); }  // mask
-KERNEL half_a_product(int* out) { if (T < 16) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(out[T])); }
+KERNEL half_a_product(int* out) {
+  if (T < 16) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(out[T]));
+}
 KERNEL past_dynamic(int* out) { dynamic[T] = 1; }  // dynamic
 KERNEL past_tensor(int* out) { out[T + 1] = 1; }  // past
 KERNEL before_tensor(int* out) { out[T] = __ldg(out + T - 1); }  // before

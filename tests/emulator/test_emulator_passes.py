@@ -16,7 +16,10 @@ KERNEL rim(float* y, const float* x, int masked) {
   float value = expf(tile[31 - T]);  // read
   if (masked == 1) value = 31 - T < 20 ? value : 0;
   if (masked == 2) value *= 31 - T < 20;
-  for (int step = 16; step; step /= 2) value = masked == 3 ? fmaxf(value, __shfl_xor_sync(~0u, value, step)) : value + __shfl_xor_sync(~0u, value, step);
+  for (int step = 16; step; step /= 2) {
+    const float other = __shfl_xor_sync(~0u, value, step);
+    value = masked == 3 ? fmaxf(value, other) : value + other;
+  }
   y[T] = value;  // store
 }
 struct alignas(8) Padded { short a; int b; };

@@ -105,13 +105,16 @@ KERNEL bulk(int* out, int* flags, int slip) {
   __shared__ long long barrier;
   if (!T) RUN("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared(&barrier)));
   if (slip != 2) __syncthreads();
-  if (!T) RUN("mbarrier.arrive.expect_tx.shared.b64 _, [%2], %3; cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 512, [%2];"
+  if (!T) RUN("mbarrier.arrive.expect_tx.shared.b64 _, [%2], %3;"
+              "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 512, [%2];"
               ::"r"(shared(tile)), "l"(flags), "r"(shared(&barrier)), "r"(slip == 5 ? 1024 : 512));
-  if (slip != 1) RUN("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra again; }" ::"r"(shared(&barrier)));
+  if (slip != 1) RUN("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra again; }"
+                     ::"r"(shared(&barrier)));
   tile[T] += 1;
   if (slip != 3) fence_shared();
   __syncthreads();
-  if (!T) RUN("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 512; cp.async.bulk.commit_group;" ::"l"(&MINE), "r"(shared(tile)));
+  if (!T) RUN("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 512; cp.async.bulk.commit_group;"
+              ::"l"(&MINE), "r"(shared(tile)));
   if (!T && slip != 4) RUN("cp.async.bulk.wait_group.read 0;" ::);
   __syncthreads();
   *(volatile int*)(tile + T) = 7;
@@ -131,14 +134,16 @@ template <int Slip> __device__ void multiply(int* out) {
   MINE = sums[1][2];
 }
 KERNEL product(int* out, int* flags, int slip) {
-  slip == 0 ? multiply<0>(out) : slip == 1 ? multiply<1>(out) : slip == 2 ? multiply<2>(out) : slip == 3 ? multiply<3>(out) : multiply<4>(out);
+  slip == 0 ? multiply<0>(out) : slip == 1 ? multiply<1>(out) : slip == 2 ? multiply<2>(out)
+    : slip == 3 ? multiply<3>(out) : multiply<4>(out);
 }
 KERNEL __cluster_dims__(2) cluster(int* out, int* flags, int slip) {
   __shared__ int tile[128];
   tile[T] = T;
   if (slip == 1) RUN("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::);
   else RUN("barrier.cluster.arrive; barrier.cluster.wait;" ::);
-  RUN("{ .reg .b32 a; mapa.shared::cluster.u32 a, %1, %2; ld.shared::cluster.s32 %0, [a]; }" : "=r"(MINE) : "r"(shared(tile + T)), "r"(~B % 2));
+  RUN("{ .reg .b32 a; mapa.shared::cluster.u32 a, %1, %2; ld.shared::cluster.s32 %0, [a]; }"
+      : "=r"(MINE) : "r"(shared(tile + T)), "r"(~B % 2));
   if (slip != 2) RUN("barrier.cluster.arrive; barrier.cluster.wait;" ::);
 }
 """

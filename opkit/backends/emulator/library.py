@@ -185,7 +185,7 @@ class Kernel:
     ) -> dict[int, str]:
         """Returns the regions that got values from unwritten memory, by index, each with its source lines.
 
-        `objection` is asked now and then with the number of blocks or clusters that have ended, and can stop the launch.
+        `objection` is asked now and then, with the number of clusters that have ended, and can stop the launch.
         """
         runtime, op, failure, running = _runtime(), self.module.op, f"{self.symbol} failed in", c_void_p()
         launch = _Launch(*setup, len(regions), (Region * len(regions))(*regions), parameters)

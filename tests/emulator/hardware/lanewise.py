@@ -130,7 +130,8 @@ def _register(name, bits):
 
 def _loaded(operand, index):
     name = "abce"[index]
-    load = f"ld.global.b{max(operand.bits, 16)} {name}{max(operand.bits, 16)}, [%1+{(KINDS.index(operand.kind) * 4 + index) * LANES * 8}];"
+    bits, start = max(operand.bits, 16), (KINDS.index(operand.kind) * 4 + index) * LANES * 8
+    load = f"ld.global.b{bits} {name}{bits}, [%1+{start}];"
     return load + (f"and.b16 {name}16, {name}16, 1; setp.ne.b16 {name}p, {name}16, 0;" if operand.bits == 1 else "")
 
 
@@ -180,7 +181,8 @@ KERNEL {symbol}(unsigned long long* out, const unsigned long long* in, uint4* sp
   __shared__ uint4 own[256];
   const int i = blockIdx.x * 256 + threadIdx.x;
   asm volatile("{{ {declarations} .reg .pred ap, bp, cp, dp, ep;"{body} "}}"
-    :: "l"(out + i), "l"(in + i), "r"(unsigned(__cvta_generic_to_shared(own + threadIdx.x))), "l"(spare + i) : "memory");
+    :: "l"(out + i), "l"(in + i), "r"(unsigned(__cvta_generic_to_shared(own + threadIdx.x))), "l"(spare + i)
+    : "memory");
 }}
 """
 

@@ -76,13 +76,13 @@ def _wmma(opcode):
 
 
 def _wgmma(opcode, draw):
-    (_, n, k), (d, a, b) = _shape(opcode), types_of(opcode)
+    (_, n, k), (d, a, _) = _shape(opcode), types_of(opcode)
     left, sums = _registers("a", a, 16 * k // 32), _registers("d", d, n // 2)
     swizzle, in_registers = draw.randrange(4), draw.random() < 0.3
-    descriptors = [
-        f"add.u64 {name}, %4, {start // 16 + (draw.choice([64, 128]) << 16) + (draw.choice([64, 128]) << 32) + (swizzle << 62)};"
-        for name, start in (("left", 0), ("right", 16384))
-    ]
+    descriptors = []
+    for name, start in ("left", 0), ("right", 16384):
+        leading, stride = draw.choice([64, 128]), draw.choice([64, 128])
+        descriptors.append(f"add.u64 {name}, %4, {start // 16 + (leading << 16) + (stride << 32) + (swizzle << 62)};")
     options = [] if d == "s32" else draw.choices([1, -1], k=2)
     options += draw.choices([0, 1], k=2 - in_registers) if DTYPES[a].itemsize == 2 else []
     return (
@@ -118,7 +118,8 @@ def kernel(symbol, form):
         if base == "wgmma":
             body += f"  fill(tiles, in + {_pool(types_of(opcode)[1])}, in + {_pool(types_of(opcode)[2])});\n"
         text = _wgmma(opcode, draw) if base == "wgmma" else _wmma(opcode) if base == "wmma" else _mma(opcode)
-        body += f'  asm volatile("{{ .reg .b64 at; {text} }}" :: "l"(out + 32 * T), "l"(in), "r"(T), "l"(out + T / 32 * 1024), "l"(start) : "memory");\n'
+        operands = '"l"(out + 32 * T), "l"(in), "r"(T), "l"(out + T / 32 * 1024), "l"(start)'
+        body += f'  asm volatile("{{ .reg .b64 at; {text} }}" :: {operands} : "memory");\n'
         body += "  out += 32 * 128;\n"
     return f"""
 KERNEL {symbol}(unsigned long long* out, const char* in) {{
