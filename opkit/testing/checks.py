@@ -63,7 +63,7 @@ class _OnCases(CheckOfCases):
         try:
             if self.draws:
                 _attempt_drawn(attempt, folder.op, wish, self.draws, effort)
-            for case in inputs.fixed(wish) if self.fixed else _usual_cases(inputs, wish):
+            for case in (inputs.usual(wish), *inputs.fixed(wish)) if self.fixed else _usual_cases(inputs, wish):
                 attempt(case)
         except (Mismatch, hypothesis.errors.Flaky):
             raise failures[-1] from None

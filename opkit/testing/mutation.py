@@ -1,6 +1,5 @@
 """Tests the checks: makes small changes to an op's CUDA, one at a time, and finds those that no check notices."""
 
-import os
 import tempfile
 import threading
 import time
@@ -14,14 +13,13 @@ from opkit.testing import mutation_jobs
 from opkit.testing.mutation_jobs import Gauntlet
 from opkit.testing.mutation_results import TRIED, Mutant, MutatedOp, MutationReport
 from opkit.testing.mutation_slips import Slip, find_slips
-from opkit.testing.results import BACKENDS, OpReport, posed
-from opkit.testing.run import _MOST_JOBS, Source, _folder_of, is_chosen
+from opkit.testing.results import BACKENDS, EMULATED, OpReport, posed
+from opkit.testing.run import Source, folder_of, is_chosen, usual_jobs
 from opkit.testing.runner import TIME_LIMIT_S, Runner, Settings, require_hypothesis
 from opkit.worker import WorkerLostError
 
 MUTANTS = 40
 
-_EMULATED = ("emulator", "sanitized")  # on a GPU, a wrong kernel can hang the device for everyone
 _ENDLESS_FACTOR = 10  # times the unchanged op's longest launch
 _LEAST_LIMIT_S = 2.0
 
@@ -53,17 +51,18 @@ def mutate(
     backends = [backends] if isinstance(backends, str) else backends
     if not ops:
         raise UsageError("name the op to mutate")
-    if not set(backends) <= set(BACKENDS) or not (emulated := [each for each in _EMULATED if each in backends]):
-        raise UsageError(f"mutants run on the backends {' and '.join(_EMULATED)}, not on {list(backends)}")
+    # On a GPU, an endless mutant would hold the device, and a stray write could go unseen.
+    if not set(backends) <= set(BACKENDS) or not (emulated := [each for each in EMULATED if each in backends]):
+        raise UsageError(f"mutants run on the backends {' and '.join(EMULATED)}, not on {list(backends)}")
     emulated = posed(emulated, arch)
     for name, count in (("mutants", mutants), ("jobs", jobs)):
         if count is not None and count < 1:
             raise UsageError(f"{name} must be at least 1, not {count}")
-    paths = list(dict.fromkeys(map(_folder_of, ops)))
+    paths = list(dict.fromkeys(map(folder_of, ops)))
     require_hypothesis()
     with ExitStack() as stack:
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opkit-mutants-")))
-        count = min(jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS), mutants)
+        count = min(jobs or usual_jobs(), mutants)
         runners = [stack.enter_context(closing(Runner(settings))) for _ in range(count)]
         threads = stack.enter_context(ThreadPoolExecutor(count))
         for runner in runners:
@@ -76,7 +75,7 @@ def mutate(
             if original.status != "passed":
                 found.append(MutatedOp(original, 0, []))
                 continue
-            slips = find_slips(runners[0].ask(emulated[0], mutation_jobs.own_sources, path), seed)
+            slips = find_slips(runners[0].ask(mutation_jobs.own_sources, path), seed)
             checks = tuple((each.backend, each.check) for each in original.results if each.status == "passed")
             limit = min(max(_ENDLESS_FACTOR * longest, _LEAST_LIMIT_S), time_limit)
             batch = _Batch(Gauntlet(path, checks, seed, deep, limit, cache), slips, mutants, progress)
@@ -88,14 +87,14 @@ def mutate(
 
 def _check_original(runner: Runner, path: Path, backends: Sequence[str], select: str) -> tuple[OpReport, float]:
     """Its report, and the seconds of its longest launch."""
-    results, longest = [], 0.0
+    results = []
+    runner.ask(mutation_jobs.take_longest_launch)  # which was an earlier op's mutant
     for backend in backends:
         names = [each for each in runner.check_names(backend) if is_chosen(select, path, backend, each)]
         results += [runner.run(path, backend, name) for name in names]
-        longest = max(longest, runner.ask(backend, mutation_jobs.take_longest_launch))
     if not results:
         raise UsageError(f"no check of {path.name} on the emulator matches {select!r}")
-    return OpReport(path.name, str(path), results), longest
+    return OpReport(path.name, str(path), results), runner.ask(mutation_jobs.take_longest_launch)
 
 
 class _Batch:
@@ -130,7 +129,7 @@ class _Batch:
     def _judge(self, runner: Runner, slip: Slip) -> Mutant:
         gauntlet, start = self._gauntlet, time.monotonic()
         try:
-            verdict = runner.ask(gauntlet.checks[0][0], mutation_jobs.judge, gauntlet, slip.file, slip.source)
+            verdict = runner.ask(mutation_jobs.judge, gauntlet, slip.file, slip.source)
         except WorkerLostError as lost:
             if not lost.culprit:  # no check was running
                 raise OpkitError(f"the mutant of {slip.file}:{slip.line} could not be judged: {lost}") from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -68,7 +68,8 @@ def judge(gauntlet: Gauntlet, file: str, source: str, announce: Announce) -> tup
             if failure := _first_failure(folder, gauntlet, announce):
                 return "caught", *failure
         # Every variant counts, since a change to one that no check launches is a survivor.
-        for unit, target in _builds(folder):
+        backends, asks_arch = dict.fromkeys(backend for backend, _ in gauntlet.checks), "__CUDA_ARCH" in source
+        for unit, target in dict.fromkeys(each for one in backends for each in _builds(folder, one, asks_arch)):
             announce("")
             original = _instructions(unit, target)
             with as_mutant():
@@ -124,10 +125,14 @@ def _failure(folder: OpFolder, backend: str, name: str, gauntlet: Gauntlet, glan
     return ""
 
 
-def _builds(folder: OpFolder) -> Sequence[tuple[Unit, Target]]:
-    """Those that the checks have made come first."""
-    units = dict.fromkeys([*folder.op.planner.used.values(), *folder.op.planner.units()])
-    return [(unit, Target("host")) for unit in units]
+def _builds(folder: OpFolder, backend: str, asks_arch: bool) -> Iterator[tuple[Unit, Target]]:
+    """Each variant for the first GPU that runs it, or for all of them if the source asks which it is on."""
+    from opkit.testing.variants import all_variants, arch_of, backends_for
+
+    launched, backends = list(folder.op.planner.used.values()), backends_for(folder.op, backend)
+    for variant in sorted(all_variants(folder.op), key=lambda each: each.unit not in launched):  # those are built
+        archs = [arch_of(each) for each in backends if variant.runs_on(each)]
+        yield from ((variant.unit, Target("host", arch)) for arch in (archs if asks_arch else archs[:1]))
 
 
 def _instructions(unit: Unit, target: Target) -> list[str]:

@@ -52,17 +52,21 @@ def check(
         raise UsageError(f"the backends must be some of {', '.join(BACKENDS)}, not {list(backends)}")
     if jobs is not None and jobs < 1:
         raise UsageError(f"jobs must be at least 1, not {jobs}")
-    paths = list(dict.fromkeys(map(_folder_of, ops or sorted(opkit._op_names()))))
+    paths = list(dict.fromkeys(map(folder_of, ops or sorted(opkit._op_names()))))
     require_hypothesis()
     run = _Run(paths, posed([backend for backend in BACKENDS if backend in backends], arch), select, progress)
-    run.finish(settings, jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))
+    run.finish(settings, jobs or usual_jobs())
     reports = [report for path in paths if (report := run.report(path)).results]
     if not reports:
         raise UsageError(f"no check matches {select!r}")
     return Report(reports, seed, deep, round(time.monotonic() - start, 3))
 
 
-def _folder_of(op: Source) -> Path:
+def usual_jobs() -> int:
+    return min(len(os.sched_getaffinity(0)), _MOST_JOBS)
+
+
+def folder_of(op: Source) -> Path:
     """The folder's Python is left to a worker: it may hang or crash."""
     if not isinstance(op, str | os.PathLike):
         with suppress(TypeError):  # it has no source file

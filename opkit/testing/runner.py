@@ -108,9 +108,9 @@ class Runner:
         found = answer.status, answer.message, answer.case, answer.reproduce
         return Result(path.name, backend, check, *found, printed, answer.launches, seconds, *reached)
 
-    def ask(self, backend: str, job: Callable[..., T], *args: object) -> T:
+    def ask(self, job: Callable[..., T], *args: object) -> T:
         """The result of any job in the worker. It may raise WorkerLostError."""
-        self.check_names(backend)  # a new worker's imports do not count against the limit
+        self.check_names("reference")  # a new worker's imports do not count against the limit
         return self._worker().call(job, *args, patience_s=self._settings.time_limit)
 
     def _call(self, path: Path, backend: str, limit: float, job: Callable[..., Answer], *args: object) -> Answer:
