@@ -28,7 +28,7 @@ def written_constants(op: Op) -> list[float]:
     module, found = op.source.cpu, []
     for comparison in ast.walk(ast.parse(inspect.getsource(module))):
         for node in ast.walk(comparison) if isinstance(comparison, ast.Compare) else ():
-            value = vars(module).get(node.id) if isinstance(node, ast.Name) else getattr(node, "value", None)
+            value: Any = vars(module).get(node.id) if isinstance(node, ast.Name) else getattr(node, "value", None)
             if _is_number(value):
                 found += [value, -value]
     return list(dict.fromkeys(found))[:_MOST]
