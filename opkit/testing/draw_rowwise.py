@@ -117,7 +117,7 @@ class RowwiseInputs(Inputs):
 
     def axes(self) -> dict[str, Axis]:
         least = max(self.op.least_width, 1)
-        width = Axis(max(16, least), least, telling=(101, 768, 833))
+        width = Axis(max(16, least), least, telling=(101, 768, 833, 1024))
         return {"rows": Axis(5), "width": width, "inner": Axis(1, telling=(33,))}
 
     def sized(self, sizes: Mapping[str, int], scalars: tuple[Any, ...], dtype: torch.dtype) -> Case:

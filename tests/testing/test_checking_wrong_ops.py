@@ -6,6 +6,7 @@ import pytest
 
 from opkit.core.discovery import open_folder
 from opkit.testing.checks import CHECKS, Effort, Failure
+from tests.testing.test_checking_coverage import FAULTS
 
 FILES = {
     "mod.py": """
@@ -253,4 +254,4 @@ def test_the_wrong_op_is_caught(fault, tmp_path, edit):
 
 def test_every_check_that_needs_no_gpu_has_a_wrong_op():
     names = {check.name for check in CHECKS if {"reference", "emulator", "sanitized"} & set(check.backends)}
-    assert names == {check for _, check in WRONG_OPS}
+    assert names == {check for _, check in WRONG_OPS} | {check for (_, check), *_ in FAULTS.values()}

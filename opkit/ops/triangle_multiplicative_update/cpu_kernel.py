@@ -1,13 +1,19 @@
 from functools import partial
 from typing import Any
 
-from torch import Tensor, cat
+from torch import Tensor, bfloat16, cat, float64
 from torch.nn.functional import pad
 
 from opkit.core import may_round
 from opkit.ops.layer_norm.cpu_kernel import normalized
 
-from .precision import operand_format, padded, plane_format
+from .precision import is_narrow, operand_format, padded, plane_format
+
+
+def _by_tanh(gate: Tensor, precision: int) -> Tensor:
+    """`gate` itself. The fused kernels take it from tanh, which errs by up to 4e-6 however small the gate is."""
+    rounding = gate.new_full(gate.shape[-1:], 2.0**-11)  # its error in bf16 is as large
+    return gate + (may_round(rounding, lambda dtype: bfloat16 if is_narrow(precision, dtype) else float64) - rounding)
 
 
 class _Norm:
@@ -67,7 +73,8 @@ class _Update:
         self._p_in = _Linear(self._y.value, p_in_weight, p_in_bias, precision)
         self._g_in = _Linear(self._y.value, g_in_weight, g_in_bias, precision)
         self._gate_in = self._g_in.value.sigmoid()
-        self.a, self.b = self._round(self._mask * self._gate_in * self._p_in.value).movedim(-1, -3).chunk(2, -3)
+        gate = _by_tanh(self._gate_in, precision)
+        self.a, self.b = self._round(self._mask * gate * self._p_in.value).movedim(-1, -3).chunk(2, -3)
         self.t = self._round(self.a.mT @ self.b if incoming else self.a @ self.b.mT)
         self._z = _Norm(self.t.movedim(-3, -1), norm_out_weight, norm_out_bias, eps, precision)
         self._p_out = _Linear(self._z.value, p_out_weight, p_out_bias, precision)
