@@ -23,6 +23,7 @@ _DTYPES = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 _ARCHS = (80, 90, *(arch for arch in POSED_SHARED_BYTES if arch not in (80, 90)))
 _MOST_MISSES = 300  # dry runs in a row
 _MOST_KERNEL_ATTEMPTS = 60
+_EARLY = 12  # variations, which are also tried with the most shared memory
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ def backends_for(op: Op, backend: str) -> list[str]:
     oldest = min((variant.unit for variant in variants), key=lambda unit: unit.min_arch)
     needed = oldest.exact_arch or f"{oldest.min_arch} or later"
     raise OldGpuError(f"{op.name} needs compute_{needed}, and the emulator poses as compute_{arch_of(backend)}")
+
+
+def _room(backend: str) -> tuple[int, int]:
+    limits = emulator(SETTINGS[backend].arch).limits
+    return limits.shared_bytes, limits.arch
 
 
 def _kernel(symbol: str) -> str:
@@ -141,4 +147,8 @@ class Search:
                     each for each in missing if self.goal(each.unit.variant) == self.goal(variant.unit.variant)
                 )
             backends = list(filter(variant.runs_on, self._backends))
-            yield Point(variant.dtype, rng.choice(backends) if anywhere else backends[0], rng.choice(likely), variation)
+            backend = rng.choice(backends) if anywhere else backends[0]
+            point = Point(variant.dtype, backend, rng.choice(likely), variation)
+            yield point
+            if variation <= _EARLY and (roomiest := max(backends, key=_room)) != point.backend:
+                yield replace(point, backend=roomiest)
