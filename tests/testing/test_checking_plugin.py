@@ -73,7 +73,9 @@ def test_it_selects_and_reports_under_xdist(tmp_path, run_pytest, edit):
     assert "FAILED wrong, backend reference, check derivative" in shown and "to reproduce" in shown
 
 
-def test_a_kernel_that_runs_nowhere_is_no_pass(folder, run_pytest, edit):
-    edit(folder / "op.cu", "return 1 - t * t;", 'asm("exit;"); return t;')
-    shown = run_pytest("softclip/mod.py::emulator-forward", "softclip/mod.py::kernel_runs")
-    assert "1 failed, 1 skipped" in shown and "op.cu runs on no backend" in shown and "inline PTX" in shown
+def test_a_skipped_kernel_is_no_pass(folder, run_pytest, edit):
+    edit(folder / "op.cu", "return 1 - t * t;", 'asm volatile("pmevent 1;"); return t;')
+    checks = (f"softclip/mod.py::emulator:86-{name}" for name in ("saved", "replay"))
+    shown = run_pytest("--opkit-arch=86", *checks)
+    assert "1 failed, 1 skipped" in shown and "INCOMPLETE softclip: a kernel was skipped" in shown
+    assert "pmevent" in shown

@@ -13,7 +13,7 @@ import opkit
 from opkit.cli import main
 from opkit.core.folder.scaffold import new_op
 from opkit.errors import UsageError
-from opkit.testing import check
+from opkit.testing import OpReport, Report, check
 from opkit.testing.gpu_slots import gpu_slot
 from opkit.testing.runner import Runner, Settings
 
@@ -41,13 +41,15 @@ def test_a_fresh_op_passes(folder, tmp_path, capsys):
     assert (stored["format"], stored["version"], stored["status"], stored["seed"]) == ("opkit-check", 1, "passed", 3)
     (op,) = stored["ops"]
     assert {result["backend"] for result in op["results"]} == {"reference", "emulator", "sanitized", "cuda"}
+    (coverage,) = (result["coverage"] for result in op["results"] if result["check"] == "coverage")
+    assert coverage["archs"] == [80] and not coverage["unlaunched_variants"] and not coverage["unreached_lines"]
     assert all(result["status"] == "passed" for result in op["results"] if result["backend"] != "cuda")
 
 
 def test_bad_folders_are_named_and_the_others_go_on(tmp_path, edit, capsys):
     raises, crashes, typo, wrong = (new_op(name, tmp_path) for name in ("raises", "crashes", "typo", "wrong"))
     edit(raises / "mod.py", "import torch\n", "import torch\n1 / 0\n")
-    edit(crashes / "op.cu", FORWARD, "return *(volatile T*)8;")
+    edit(crashes / "cpu_kernel.py", "    return limit * ", "    __import__('os').abort()\n    return limit * ")
     edit(typo / "op.cu", FORWARD, "return limit * tahn(x / limit);")
     edit(wrong / "op.cu", FORWARD, "return limit * tanh(x);")
     folders = map(str, (raises, crashes, typo, wrong))
@@ -55,7 +57,7 @@ def test_bad_folders_are_named_and_the_others_go_on(tmp_path, edit, capsys):
     shown = capsys.readouterr().out
     failures = {text.partition(",")[0]: text for text in shown.split("\nFAILED ")[1:]}
     assert f"{raises / 'mod.py'}:2: ZeroDivisionError" in failures["raises"]
-    assert "Segmentation fault" in failures["crashes"] and "to reproduce" in failures["crashes"]
+    assert "it crashed" in failures["crashes"] and "to reproduce" in failures["crashes"]
     assert "tahn" in failures["typo"]
     assert all(part in failures["wrong"] for part in ("backend emulator", "smallest input", "to reproduce"))
     assert "mul: passed" in shown and "Ops: 4 failed, 1 passed" in shown
@@ -71,11 +73,12 @@ def test_a_kernel_that_never_ends_costs_the_limit_once(folder, edit):
         assert runner.run(folder, "reference", "own").status == "passed"
 
 
-def test_a_sanitizers_report_is_cut_down_to_the_line(folder, edit, runner):
-    edit(folder / "op.cu", FORWARD, "volatile T local[2] = {}; volatile int at = 2; return x + local[at];")
-    result = runner.run(folder, "sanitized", "sanitizer")
-    assert result.status == "failed" and "index 2 out of bounds" in result.message
-    assert f"{folder / 'op.cu'}:5" in result.message and len(str(result).splitlines()) < 30
+def test_a_stray_access_names_its_line_and_costs_no_worker(folder, edit, runner):
+    edit(folder / "op.cu", FORWARD, "return *(volatile T*)8;")
+    for backend, name in (("sanitized", "sanitizer"), ("sanitized", "coverage"), ("emulator", "own")):
+        result = runner.run(folder, backend, name)
+        assert result.status == "failed" and f"{folder / 'op.cu'}:5" in result.message
+        assert "crashed" not in result.message and len(str(result).splitlines()) < 30
 
 
 def test_a_worker_serves_op_after_op_even_when_they_fail(tmp_path, runner):
@@ -93,11 +96,27 @@ def test_a_broken_build_fails_once(folder, edit, runner):
     assert statuses[0] == "failed" and set(statuses[1:]) == {"skipped"}
 
 
-def test_a_kernel_that_is_not_emulated_is_incomplete(folder, edit):
-    edit(folder / "op.cu", FORWARD, 'asm("exit;"); return x;')
-    report = check(folder, backends=["reference", "emulator"], select="own", jobs=1)
-    assert not report and report.status == "incomplete" and not report.failures
-    assert "inline PTX" in str(report) and "op.cu ran on no backend" in str(report)
+def test_a_skipped_kernel_leaves_the_op_incomplete(folder, edit, runner):
+    edit(folder / "op.cu", FORWARD, f'if (sizeof(T) == 8) asm volatile("pmevent 1;"); {FORWARD}')
+    results = [runner.run(folder, "emulator", name) for name in ("own", "forward")]
+    assert [result.status for result in results] == ["passed", "skipped"]
+    report = Report([OpReport("softclip", str(folder), results)], 0, False, 0.0)
+    assert not report and report.status == "incomplete"
+    assert "pmevent" in str(report) and "INCOMPLETE, a kernel was skipped" in str(report)
+
+
+def test_each_arch_is_checked_and_one_that_is_too_old_is_named(capsys):
+    arguments = "--arch", "75", "--arch", "80", "-k", "emulator own", "-j", "1"
+    assert main(["check", "triangle_attention", *arguments]) == 1
+    shown = capsys.readouterr().out
+    assert "Skipped on emulator:75" in shown and "needs compute_80 or later" in shown
+    assert "INCOMPLETE, a kernel was skipped (1 skipped, 1 passed)" in shown
+
+
+def test_the_emulator_is_built_where_the_user_sees_it(folder, runner, monkeypatch, capsys):
+    monkeypatch.setattr("opkit.testing.runner.build_host_runtime", lambda target: print("building", file=sys.stderr))
+    assert runner.prepare(folder, "reference").status == "passed" and not capsys.readouterr().err
+    assert runner.prepare(folder, "sanitized").status == "passed" and capsys.readouterr().err == "building\n"
 
 
 def test_without_a_compiler_the_fix_is_named(folder, tmp_path, monkeypatch, run_python):
@@ -119,6 +138,7 @@ def test_an_op_may_be_given_as_its_function():
         (["gleu"], "did you mean gelu"),
         (["gelu", "-j", "0"], "at least 1"),
         (["gelu", "--time-limit", "nan"], "time limit"),
+        (["gelu", "--arch", "90", "--backend", "cuda"], "can pose as a GPU"),
         (["gelu", "--seed", "-1"], "seed"),
         (["gelu", "--json", "."], "not a regular file"),
         (["gelu", "-k", "nothing", "-j", "1", "--backend", "reference"], "no check matches"),
@@ -129,7 +149,9 @@ def test_wrong_calls(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("op", "options"), [(print, {}), (shutil.copy, {}), ("gelu", {"backends": ["tpu"]})])
+@pytest.mark.parametrize(
+    ("op", "options"), [(print, {}), (shutil.copy, {}), ("gelu", {"backends": ["tpu"]}), ("gelu", {"arch": "90"})]
+)
 def test_wrong_arguments(op, options):
     with pytest.raises(UsageError):
         check(op, **options)
