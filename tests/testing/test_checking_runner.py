@@ -64,7 +64,7 @@ def test_bad_folders_are_named_and_the_others_go_on(tmp_path, edit, capsys):
 
 
 def test_a_kernel_that_never_ends_costs_the_limit_once(folder, edit):
-    edit(folder / "op.cu", FORWARD, "for (volatile int spin = 1; spin;) {} return x;")
+    edit(folder / "op.cu", FORWARD, "for (volatile long long spin = 1; spin; spin = spin + 1) {} return x;")
     with closing(Runner(Settings(time_limit=5.0))) as runner:
         hung = runner.run(folder, "emulator", "forward")
         assert hung.status == "failed" and "it hung" in hung.message and "softclip" in hung.reproduce
