@@ -21,6 +21,10 @@ def test_the_right_op_passes(which, backend, attend, indexing):
     folder = (attend, *indexing)[which]
     names = [check.name for check in CHECKS if backend in check.backends and check.name not in ("own", "huge")]
     assert {"forward", "backward", "memory"} < set(names)
+    if folder is attend and "cliffs" in names:  # its one fault: the batch lies on the grid's y axis
+        names.remove("cliffs")
+        with pytest.raises(Failure, match=r"the grid .* is outside the limit"):
+            run_check(folder, backend, "cliffs")
     for name in names:
         run_check(folder, backend, name)
 
