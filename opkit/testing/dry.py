@@ -109,7 +109,8 @@ def dry_run(op: Op, case: Case, backend: str) -> DryRun:
     """Both passes. Where the op's Python reads what a kernel wrote, this is a guess: it reads zeros."""
     if any(drawn and math.prod(drawn.shape) > _MOST_INPUT_ELEMENTS for drawn in case.tensors):
         return DryRun(impossible=True)
-    arch, zeros = SETTINGS[backend].arch, [d and torch.zeros(d.shape, dtype=d.dtype) for d in case.tensors]
+    arch = SETTINGS[backend].arch
+    zeros = [torch.zeros(drawn.shape, dtype=drawn.dtype) if drawn else None for drawn in case.tensors]
     tensors = Trial(op, case, backend).tensors if op.fix_up else case.place(zeros, "cpu")
     wanted, dry = wanted_gradients(tensors), _backend(arch)
     run = _device(arch).run = DryRun()

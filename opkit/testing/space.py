@@ -68,10 +68,11 @@ class Space:
         if point.edges:
             specs = zip(self.op.tensors.values(), tensors, strict=True)
             tensors = [drawn and _with_edges(rng, spec, drawn, scalars) for spec, drawn in specs]
-        by_author = self.op.planner.runs_authors_code  # no family reads torch's settings
+        case = replace(case, tensors=tuple(tensors), seed=point.variation % 1000)
+        if not self.op.planner.runs_authors_code:  # no family reads torch's settings
+            return case
         tf32, deterministic = rng.random() < 1 / 2 and point.dtype == torch.float32, rng.random() < 1 / 3
-        settings = {"tf32": tf32 and by_author, "deterministic": deterministic and by_author}
-        return replace(case, tensors=tuple(tensors), seed=point.variation % 1000, **settings)
+        return replace(case, tf32=tf32, deterministic=deterministic)
 
     def _varied(self, rng: random.Random, spec: TensorSpec, drawn: Drawn, is_first: bool) -> Drawn | None:
         if spec.optional and rng.random() < 1 / 4:
