@@ -7,10 +7,12 @@ from torch import Tensor
 from opkit.core import Custom, as_number, integers, reals, shaped, surely
 from opkit.errors import InputError
 
+from .cells import find_pairs
 from .geometry import MOST_PAIRS
 from .workloads import WORKLOADS, in_order
 
 _ROOM, _ROOM_NAME = integers(1, MOST_PAIRS), "neighbor_pairs: unless it is -1, max_num_pairs"
+_FEW_ATOMS = 33  # all their pairs fit the room that tests draw
 
 
 def _pairs(sizes: Any) -> int:
@@ -31,10 +33,20 @@ def _check(t: Any) -> None:
         )
 
 
-def _reduce_box(t: Any) -> None:
+def _fix_up(t: Any) -> None:
+    """Reduces the box. Backends may drop different pairs where there is too little room, so surplus atoms are NaN."""
     if t.box_vectors is not None:
         sides = 2.1 * t.cutoff + t.box_vectors.diagonal().abs()
         t.box_vectors = sides.diag() + 0.45 * sides * t.box_vectors.tanh().tril(-1)
+    kept = len(t.positions) if t.every_pair else _FEW_ATOMS
+    while kept < len(t.positions) and _most_pairs(t, 2 * kept) <= t.room:
+        kept *= 2
+    t.positions[kept:] = torch.nan
+
+
+def _most_pairs(t: Any, atoms: int) -> int:
+    box = None if t.box_vectors is None else t.box_vectors.double()
+    return find_pairs(t.positions[:atoms].double(), box, None, 1.01 * t.cutoff).shape[1]
 
 
 _op = Custom(
@@ -46,7 +58,6 @@ _op = Custom(
     },
     scalars={
         "cutoff": reals(0.7, 2.0, strict=False),
-        # Tests draw room for all pairs, since backends may drop different ones where there is too little.
         "room": integers(528, 540, strict=False),
         "every_pair": integers(0, 1),
         "check_errors": integers(0, 0, strict=False),
@@ -61,7 +72,7 @@ _op = Custom(
     axes={"A": integers(0, 2**30), "P": _pairs},
     check=_check,
     drawn={"A": (12, 0, 1, 2, 33)},
-    fix_up=_reduce_box,
+    fix_up=_fix_up,
     canonical=in_order,
     replay=True,
     workloads=WORKLOADS,
