@@ -5,12 +5,21 @@ from __future__ import annotations
 import gc
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opkit.errors import BuildError, FolderError, NotEmulatedError, OldGpuError, ToolchainError, describe_error
+from opkit.errors import (
+    BuildError,
+    FolderError,
+    NotEmulatedError,
+    OldGpuError,
+    OpkitError,
+    ToolchainError,
+    describe_error,
+)
 from opkit.testing.results import Coverage, Status, unposed
 
 if TYPE_CHECKING:
@@ -64,11 +73,11 @@ def load(path: Path, announce: Announce) -> Answer:
     return Answer("passed")
 
 
-def prepare(path: Path, backend: str, deep: bool, announce: Announce) -> Answer:
-    """Build one variant, which shows most compile errors. The cases build what else they need; `deep` builds all."""
+def prepare(path: Path, backend: str, deep: bool, ahead: bool, announce: Announce) -> Answer:
+    """Build one variant, which shows most compile errors. `ahead` adds those that the cases will need; `deep`, all."""
     from opkit.backends.cuda import cupy_problem, gpu_target
     from opkit.build import Target, build
-    from opkit.testing.variants import all_variants, arch_of, backends_for
+    from opkit.testing.variants import all_variants, arch_of, backends_for, builds_needed
 
     count = None if deep else 1
     try:
@@ -79,9 +88,13 @@ def prepare(path: Path, backend: str, deep: bool, announce: Announce) -> Answer:
                 return Answer("skipped", problem)
             build(_open(path).units(target.arch)[:count], target)
         elif backend != "reference":
-            backend = backends_for(op := _open(path).op, backend)[0]
-            units = [variant.unit for variant in all_variants(op) if variant.runs_on(backend)]
-            build(units[:count], Target("host", arch_of(backend)))
+            backends = backends_for(op := _open(path).op, backend)
+            units = [variant.unit for variant in all_variants(op) if variant.runs_on(backends[0])]
+            build(units[:count], Target("host", arch_of(backends[0])))
+            if ahead:
+                with suppress(OpkitError):  # the check that needs the variant reports this, with its input
+                    for arch, needed in builds_needed(op, backends, search=unposed(backend) == "sanitized").items():
+                        build(needed, Target("host", arch))
     except (NotEmulatedError, OldGpuError) as error:
         return Answer("skipped", str(error), skipped_kernel=True)
     except ToolchainError as error:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,8 @@ def check(
     paths = list(dict.fromkeys(map(folder_of, ops or sorted(opkit._op_names()))))
     require_hypothesis()
     run = _Run(paths, posed([backend for backend in BACKENDS if backend in backends], arch), select, progress)
-    run.finish(settings, jobs or usual_jobs())
+    jobs = jobs or usual_jobs()
+    run.finish(replace(settings, builds_ahead=len(paths) < jobs and not select), jobs)
     reports = [report for path in paths if (report := run.report(path)).results]
     if not reports:
         raise UsageError(f"no check matches {select!r}")

@@ -35,6 +35,7 @@ class Settings:
     seed: int = 0
     deep: bool = False
     time_limit: float = TIME_LIMIT_S  # seconds for any one case
+    builds_ahead: bool = False  # there are idle cores, so an op's variants are built side by side before its checks
 
     def __post_init__(self) -> None:
         if not 0 < self.time_limit <= 1e6:
@@ -87,7 +88,8 @@ class Runner:
             if answer.status == "passed" and unposed(backend) in EMULATED:
                 answer = _build_emulator()
             if answer.status == "passed":
-                answer = self._call(path, backend, _SETUP_LIMIT_S, jobs.prepare, backend, self._settings.deep)
+                building = self._settings.deep, self._settings.builds_ahead
+                answer = self._call(path, backend, _SETUP_LIMIT_S, jobs.prepare, backend, *building)
             self._prepared[path, backend] = answer
         return self._prepared[path, backend]
 

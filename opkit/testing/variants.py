@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,8 @@ from opkit.core.custom.planner import CustomPlanner
 from opkit.core.kernel import abi
 from opkit.core.op import Op
 from opkit.errors import FolderError, OldGpuError
+from opkit.testing.cases import Case
+from opkit.testing.draw import Wish
 from opkit.testing.dry import dry_run
 from opkit.testing.space import Point, Space
 from opkit.testing.trial import SETTINGS
@@ -152,3 +155,17 @@ class Search:
             yield point
             if variation <= _EARLY and (roomiest := max(backends, key=_room)) != point.backend:
                 yield replace(point, backend=roomiest)
+
+
+def builds_needed(op: Op, backends: Sequence[str], search: bool) -> dict[int, list[Unit]]:
+    """By arch, the units that the fixed cases launch, and with `search` those that `coverage` goes on to."""
+    space, launched = Space(op), defaultdict[int, set[str]](set)
+
+    def note(case: Case, backend: str) -> None:
+        launched[arch_of(backend)] |= {launch.variant for launch in dry_run(op, case, backend).launches}
+
+    for case in space.inputs.fixed(Wish(tuple(dtype for dtype in Wish().dtypes if dtype in op.declaration.dtypes))):
+        note(case, backends[0])
+    for point in Search(space, backends, deep=False).points(launched[arch_of(backends[0])]) if search else ():
+        note(space.case(point), point.backend)
+    return {arch: [each.unit for each in all_variants(op) if each.unit.variant in launched[arch]] for arch in launched}
