@@ -18,16 +18,16 @@ KERNELS = {
 }
 
 
-def _geometry(t: Call) -> tuple[int, int]:
-    """A block for each row, as far as a grid reaches."""
-    return min(t.sizes.batch, 2**31 - 1), 32 if t.sizes.D <= 256 else 256
+def _geometry(gpu: Gpu, t: Call) -> tuple[int, int]:
+    """A block for each row, up to far more than the GPU runs at once. Past that, a block takes several rows."""
+    return min(t.sizes.batch, 256 * gpu.limits.multiprocessors), 32 if t.sizes.D <= 256 else 256
 
 
 def forward(gpu: Gpu, t: Call) -> None:
     tensors = map(t.folded, ("x", "out", "scale"))  # "..." as one axis
-    gpu.launch(FORWARD, *_geometry(t), *tensors, t.sizes.batch, t.sizes.D, t.eps)
+    gpu.launch(FORWARD, *_geometry(gpu, t), *tensors, t.sizes.batch, t.sizes.D, t.eps)
 
 
 def backward(gpu: Gpu, t: Call) -> None:
     tensors = map(t.folded, ("grad_out", "x", "scale", "grad_x"))
-    gpu.launch(BACKWARD, *_geometry(t), *tensors, t.sizes.batch, t.sizes.D)
+    gpu.launch(BACKWARD, *_geometry(gpu, t), *tensors, t.sizes.batch, t.sizes.D)
