@@ -20,6 +20,7 @@ inline Declared read_declared(Cursor& in) {
     const Word word = in.next().substr(1);
     if (word == "align") {
       const u64 align = in.number();
+      if (align > 1 << 20 || align & (align - 1)) invalid({"an alignment is no power of 2 up to 2^20: ", align});
       if (!of_pointee) declared.align = align;
     } else if (word == "attribute") in.skip_past(")");
     else if (word == "ptr") of_pointee = true;
