@@ -35,6 +35,7 @@ KERNEL past_shared(int* out) { __shared__ int tile[64]; put(tile + T + 1); __syn
 KERNEL null(int* out) { ((int* volatile*)out)[0][T] = 1; }
 KERNEL wild(int* out) { out[T + (1ll << 44)] = 1; }
 KERNEL misaligned(int* out) { if (!T) *(int4*)(out + 1) = {}; }  // vector
+KERNEL just_past_local(int* out) { int own[4] = {}; own[out[T] + 4] = 1; out[T] = own[T % 4]; }
 KERNEL past_local(int* out) { int own[4] = {}; own[out[T] + 1000] = 1; out[T] = own[T % 4]; }
 __constant__ int fixed[2];
 KERNEL writes_constant(int* out) { asm volatile("st.u32 [%0], 1;" ::"l"(fixed)); }
@@ -76,6 +77,7 @@ FAILURES = {
     "null": ("through a null pointer",),
     "wild": ("out of bounds",),
     "misaligned": ("must be a multiple of 16, and is 4 past one", "// vector"),
+    "just_past_local": ("outside the thread's own arrays",),
     "past_local": ("outside the thread's own arrays",),
     "writes_constant": ("writes to fixed, which it may only read",),
     "recurses": ("overflow the stack",),

@@ -28,7 +28,7 @@ inline void exit_threads(Step& s) { end_lanes(s, s.mask); }
 inline void open_frame(Step& s, int lane, u32 start, const Function& function) {
   const Program& program = s.launch.program;
   s.put(FRAME, lane, {LOCAL_WINDOW + start});
-  s.thread(lane).stack_top = start + function.frame_bytes;
+  s.thread(lane).stack_top = start + function.declared_bytes;
   const u64 at = u64(lane) * program.stack_bytes + start;
   if (function.frame_bytes)
     mark_unwritten(&s.warp.stacks[at], s.launch.checked ? &s.warp.stack_doubts[at] : nullptr, function.frame_bytes);
@@ -111,7 +111,7 @@ inline void call_function(Step& s) {
       continue;
     }
     Thread& thread = s.thread(lane);
-    const u32 outer = s.row(FRAME)[lane], inner = thread.stack_top;
+    const u32 outer = s.row(FRAME)[lane], inner = outer + program.functions[call.caller].frame_bytes;
     if (inner + callee.frame_bytes > program.stack_bytes || thread.calls.size() > 1000)
       fail(s, lane, {"its calls overflow the stack"});
     Activation activation{index, s.pc};
@@ -137,7 +137,7 @@ inline void return_from_function(Step& s) {
     pass_values(s, lane, inner, callee.results, outer, call.results);
     for (size_t i = 0; i < activation.saved.size(); ++i) s.put(callee.first_slot + i, lane, activation.saved[i]);
     s.put(FRAME, lane, {LOCAL_WINDOW + outer});
-    thread.stack_top = inner;
+    thread.stack_top = outer + program.functions[call.caller].declared_bytes;
     divert(s, {activation.call_pc + 1, 1u << lane});
     thread.calls.pop_back();
   }

@@ -113,7 +113,8 @@ class Linker {
     if (declared.size > 512 * 1024) invalid({"a thread has more than 512 KiB of local memory"});
     const Span span{u32(round_up(frame_end_, declared.align)), u32(declared.size)};
     frame_end_ = span.offset + span.size;
-    function().frame_bytes = std::max<u32>(function().frame_bytes, round_up(frame_end_, 64));
+    function().declared_bytes = std::max<u32>(function().declared_bytes, round_up(frame_end_, declared.align));
+    function().frame_bytes = round_up(function().declared_bytes, 64);
     scopes_[scope_].symbols[declared.name] = {FRAME, span.offset, span.size};
     return span;
   }

@@ -74,7 +74,7 @@ struct Span {
 struct Function {
   Word name;
   u64 address = 0;
-  u32 entry = 0, end = 0, frame_bytes = 0;
+  u32 entry = 0, end = 0, frame_bytes = 0, declared_bytes = 0;  // the last is without the frame's padding
   Slot first_slot = 0, end_slot = 0;
   vector<Span> parameters, results;  // in its frame
   bool built_in = false;
