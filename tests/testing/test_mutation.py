@@ -8,6 +8,7 @@ import pytest
 
 from opkit.build.cache import cache_dir
 from opkit.cli import main
+from opkit.core.folder.scaffold import new_op
 from opkit.errors import UsageError
 from opkit.testing import mutate, mutation_jobs
 from opkit.testing.mutation_jobs import Gauntlet
@@ -81,6 +82,14 @@ def test_each_fate(ramp, tmp_path):
     fate, _, message = judged("? 1", "? z")
     assert fate == "uncompiled" and "ramp.cuh:2" in message
     assert cache_dir() == usual_cache and list(gauntlet.cache.glob("ramp*.ptx"))
+
+
+def test_a_wrong_step_over_the_custom_templates_rows_is_caught(tmp_path):
+    folder = new_op("unit", tmp_path, "custom")
+    source = (folder / "op.cu").read_text().replace("row += gridDim.x", "row += gridDim.x + 1")
+    gauntlet = Gauntlet(folder, (("sanitized", "coverage"),), seed=0, deep=False, launch_limit=60, cache=tmp_path)
+    fate, _, message = mutation_jobs.judge(gauntlet, str(folder / "op.cu"), source, print)
+    assert fate == "caught" and "out[512" in message
 
 
 @pytest.mark.slow
