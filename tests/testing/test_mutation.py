@@ -31,7 +31,13 @@ _op = Custom(
 def ramp(x):
     return _op(x)
 """,
-    "cpu_kernel.py": "def forward(x):\n    return x.clamp(min=1)\n\ndef backward(grad_y, x):\n    return grad_y * (x > 1)\n",
+    "cpu_kernel.py": """
+def forward(x):
+    return x.clamp(min=1)
+
+def backward(grad_y, x):
+    return grad_y * (x > 1)
+""",
     "cuda_kernel.py": """
 from opkit.core.custom import int64, view
 
