@@ -73,9 +73,13 @@ def test_it_selects_and_reports_under_xdist(tmp_path, run_pytest, edit):
     assert "FAILED wrong, backend reference, check derivative" in shown and "to reproduce" in shown
 
 
-def test_a_skipped_kernel_is_no_pass(folder, run_pytest, edit):
+def test_a_skipped_kernel_is_no_pass(tmp_path, folder, run_pytest, edit):
     edit(folder / "op.cu", "return 1 - t * t;", 'asm volatile("pmevent 1;"); return t;')
-    checks = (f"softclip/mod.py::emulator:86-{name}" for name in ("saved", "replay"))
-    shown = run_pytest("--opkit-arch=86", *checks)
-    assert "1 failed, 1 skipped" in shown and "INCOMPLETE softclip: a kernel was skipped" in shown
+    checks = (f"softclip/mod.py::emulator:75-{name}" for name in ("saved", "replay"))
+    newer = new_op("newer", tmp_path, "custom")
+    with (newer / "cuda_kernel.py").open("a") as file:
+        file.write("from opkit.core.custom import Variant\nvariants = lambda dtype: [Variant('', min_arch=80)]\n")
+    shown = run_pytest("--opkit-arch=75", *checks, "newer/mod.py::kernel_runs")
+    assert "INCOMPLETE newer: op.cu runs on no backend" in shown and "needs compute_80" in shown
+    assert "2 failed, 1 skipped" in shown and "INCOMPLETE softclip: a kernel was skipped" in shown
     assert "pmevent" in shown
