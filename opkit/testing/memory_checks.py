@@ -164,8 +164,9 @@ def races(trial: Trial) -> None:
 
 def sanitizer(trial: Trial) -> None:
     """The emulator raises for what it finds. A custom op may have other kernels for deterministic algorithms."""
-    for mode in (nullcontext, deterministic) if trial.op.planner.runs_authors_code else (nullcontext,):
-        with mode():
+    trial.everything()
+    with _reversed_threads(trial):
+        trial.everything()
+    if trial.op.planner.runs_authors_code:
+        with deterministic():  # `races` tries this mode in both orders
             trial.everything()
-            with _reversed_threads(trial):
-                trial.everything()
