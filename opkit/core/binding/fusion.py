@@ -15,7 +15,7 @@ from opkit.backends import torch_private
 from opkit.backends.selection import Backend
 from opkit.core.binding.operators import Binding, split_backward
 from opkit.core.declare import layout
-from opkit.core.declare.declaration import Tensors
+from opkit.core.declare.declaration import Tensors, as_returned
 from opkit.core.declare.dtypes import compute_dtype
 
 
@@ -33,7 +33,9 @@ class Fusion:
         self._kept_forward, self._kept_backward = binding.define_passes("_kept")
         single = [binding.pinned] if binding.superseded else [binding.pinned, binding.public]
         passes = {binding.forward_pass: self._forward, binding.backward_pass: self._backward}
-        torch_private.add_inductor_decompositions(dict.fromkeys(single, lambda *args: self._forward(*args)[0]) | passes)
+        torch_private.add_inductor_decompositions(
+            dict.fromkeys(single, lambda *args: as_returned(self._forward(*args))) | passes
+        )
 
     def _fuses(self, backend: Backend) -> bool:
         return not (self._keep_kernel or backend.emulates)  # the emulator's whole purpose is to run op.cu

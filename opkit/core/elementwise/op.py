@@ -11,21 +11,19 @@ from torch.fx import Proxy
 
 from opkit.core.binding.fusion import Fusion
 from opkit.core.binding.operators import Binding
-from opkit.core.declare.declaration import Alias, Autocast, Declaration, Scalars, Spec
+from opkit.core.declare.declaration import Alias, Autocast, Declaration, Scalars, Spec, as_returned
 from opkit.core.declare.domains import Domain, Reals, as_number, is_symbolic
 from opkit.core.declare.layout import same_shape
 from opkit.core.declare.tensors import shaped
 from opkit.core.declare.workload import Workload
 from opkit.core.elementwise import workloads as bench_rows
-from opkit.core.elementwise.kernels import MOST_TENSORS
+from opkit.core.elementwise.kernels import most_axes
 from opkit.core.elementwise.planner import ElementwisePlanner
-from opkit.core.elementwise.rule import Broadcasting, device_among
+from opkit.core.elementwise.rule import NUMBERS, Broadcasting, BroadcastingToOutputs, device_among
 from opkit.core.folder.source import Source
 from opkit.core.op import Op
 
 Saves = Literal["inputs", "output", "nothing"] | Mapping[str, Sequence[str]]
-
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 
 class Elementwise(Op):
@@ -35,6 +33,8 @@ class Elementwise(Op):
         file: `__file__` of the op's mod.py.
         tensors: each tensor input's name and the values that it may hold.
         scalars: each scalar's name and domain.
+        outputs: names for one output or more. The op then has `backward`, which gets a gradient for each, in place of
+            `derivative` and `df`. It can neither save its output nor have `gates`.
         saves: what `derivative` and `df` receive, and so all that backward keeps alive: "inputs", "output" or
             "nothing". A mapping is "inputs" with detail: for each input, the inputs that its partial reads.
         gates: a partial of 0 stops even an infinite or NaN gradient, as torch's relu does.
@@ -52,6 +52,7 @@ class Elementwise(Op):
         tensors: Mapping[str, Reals],
         scalars: Mapping[str, Domain] | None = None,
         *,
+        outputs: Sequence[str] | None = None,
         saves: Saves = "inputs",
         gates: bool = False,
         keep_kernel: bool = False,
@@ -62,7 +63,8 @@ class Elementwise(Op):
         source, output = Source.around(file), "output"
         while {output, f"grad_{output}"} & {*tensors, *(scalars or {})}:
             output += "_"
-        if problem := _problem(tensors, saves):
+        problem = None if outputs is None else _outputs_problem(outputs, [*tensors, *(scalars or {})], saves, gates)
+        if problem := problem or _problem(tensors, saves):
             raise source.mistake(problem)
         passed = {name: Alias(output, partial(_passes_on, source, index)) for index, name in enumerate(tensors)}
         declaration = Declaration(
@@ -70,34 +72,41 @@ class Elementwise(Op):
             self.family,
             {name: shaped("...", values=values, broadcasts=True) for name, values in tensors.items()},
             dict(scalars or {}),
-            {output: shaped("...")},
+            dict.fromkeys(outputs or (output,), shaped("...")),
             saves=() if saves == "nothing" else (output,) if saves == "output" else tuple(tensors),
             needs=saves if isinstance(saves, Mapping) else None,
-            aliases=passed if saves == "nothing" else {},
+            aliases=passed if saves == "nothing" and outputs is None else {},
             autocast=autocast,
         )
-        self.keep_kernel = keep_kernel
-        super().__init__(Broadcasting(declaration, gates), ElementwisePlanner(declaration, gates), baseline, workloads)
+        if not most_axes(declaration):
+            raise source.mistake(
+                f"{len(tensors)} inputs, {len(declaration.saves)} saved tensors and {len(declaration.outputs)} outputs "
+                "are too many tensors for the 4 KB of a kernel's parameters; split the op"
+            )
+        self.keep_kernel, self._names_outputs = keep_kernel, outputs is not None
+        rule = BroadcastingToOutputs(declaration) if self._names_outputs else Broadcasting(declaration, gates)
+        super().__init__(rule, ElementwisePlanner(declaration, gates, self._names_outputs), baseline, workloads)
         self.binding.on_trace.append(Fusion(self.binding, keep_kernel).offer)
 
     if TYPE_CHECKING:
 
-        def __call__(self, *args: Any) -> Tensor: ...
+        def __call__(self, *args: Any) -> Tensor: ...  # a tuple, where there are several outputs
 
     def checked_call(self, args: Sequence[Any], binding: Binding, key: object = None) -> Any:
         """Any tensor argument may be a Python number, as long as one is a tensor. A number promotes nothing."""
         tensors, scalars = [as_number(t) for t in args[: self._count]], args[self._count :]
         given = [t for t in tensors if isinstance(t, (Tensor, Proxy))]
-        numbers = [t for t in tensors if isinstance(t, _NUMBERS)]
+        numbers = [t for t in tensors if isinstance(t, NUMBERS)]
         if not (given and numbers) or len(tensors) < self._count:
             return super().checked_call(args, binding, key)
         if all(isinstance(t, Tensor) and t.dim() == 0 for t in given):  # among these, a float64 would promote the rest
             lifted = [t.to(device_among(given)).unsqueeze(0) if isinstance(t, Tensor) else t for t in tensors]
-            return self(*lifted, *scalars).squeeze(0)
-        return self(*[_as_tensor(t) if isinstance(t, _NUMBERS) else t for t in tensors], *scalars)
+            results = self(*lifted, *scalars)
+            return as_returned([t.squeeze(0) for t in (results if isinstance(results, tuple) else (results,))])
+        return self(*[_as_tensor(t) if isinstance(t, NUMBERS) else t for t in tensors], *scalars)
 
     def workloads(self, function: Callable[..., Any]) -> Sequence[Workload]:
-        return self._workloads or bench_rows.default_workloads(self.declaration, self, function)
+        return self._workloads or bench_rows.default_workloads(self.declaration, self, function, self._names_outputs)
 
     rows = staticmethod(bench_rows.rows)
 
@@ -108,9 +117,18 @@ def _problem(tensors: Mapping[str, Reals], saves: Saves) -> str | None:
             return f"saves must map each of {list(tensors)} to some of those names"
     elif saves not in ("inputs", "output", "nothing"):
         return f'saves must be "inputs", "output", "nothing" or a dict, not {saves!r}'
-    if len(tensors) > MOST_TENSORS:
-        return f"an element-wise op takes at most {MOST_TENSORS} tensors"
     return next((f"describe the tensor {n} with reals()" for n, v in tensors.items() if not isinstance(v, Reals)), None)
+
+
+def _outputs_problem(outputs: Sequence[str], arguments: Sequence[str], saves: Saves, gates: bool) -> str | None:
+    is_names = isinstance(outputs, (tuple, list)) and all(isinstance(name, str) for name in outputs)
+    if not (is_names and 0 < len(set(outputs)) == len(outputs)):
+        return f'outputs must be one or more distinct names, as in ("a", "b"), not {outputs!r}'
+    if taken := {f"grad_{name}" for name in outputs} & set(arguments):
+        return f"the names {sorted(taken)} are those of the outputs' gradients"
+    if saves == "output":
+        return 'with outputs=, saves must be "inputs", "nothing" or a dict'
+    return "gates is for an op with a derivative; with outputs=, backward stops a gradient itself" if gates else None
 
 
 def _passes_on(source: Source, index: int, grad: Tensor, spec: Spec, scalars: Scalars) -> bool:

@@ -43,17 +43,17 @@ class _Partials:
 
 
 class ElementwisePlanner(Planner):
-    def __init__(self, declaration: Declaration, gates: bool) -> None:
+    def __init__(self, declaration: Declaration, gates: bool, names_outputs: bool = False) -> None:
         super().__init__(declaration)
-        self._gates = gates
+        self._gates, self._names_outputs = gates, names_outputs
         declaration.source.symbol("FORWARD"), declaration.source.symbol("BACKWARD")
 
     def make_unit(self, *variant: Any) -> Unit:
-        return kernels.make_unit(self.declaration, self._gates, *variant)
+        return kernels.make_unit(self.declaration, self._gates, self._names_outputs, *variant)
 
     def units(self) -> list[Unit]:
         precisions = [abi.precision_for(dtype, ()) for dtype in self.declaration.dtypes]
-        precisions += [abi.MIXED] * (len(self.declaration.tensors) > 1)
+        precisions += [abi.MIXED] * (len(self.declaration.tensors) > 1 or len(self.declaration.outputs) > 1)
         return [self.unit(p, options) for p in precisions for options in self.declaration.option_combinations()]
 
     def plan(self, direction: str, device: Device, frame: Broadcast, reads: Tensors, scalars: Scalars) -> Plan:
@@ -63,7 +63,7 @@ class ElementwisePlanner(Planner):
 
 
 class _Launch:
-    """None among the reads stands for an unused one."""
+    """None among the reads stands for an incoming gradient of 0, or for a tensor that was not saved."""
 
     def __init__(
         self, planner: Planner, direction: str, device: Device, frame: Broadcast, reads: Tensors, scalars: Scalars
@@ -77,6 +77,7 @@ class _Launch:
         )
         self._op, self._place, self._targets, self._real = op, place, targets, compute_dtype(dtype)
         self._partials: dict[int, _Partials] = {}
+        self._absent = [frame.when_absent(k) for k in range(len(reads))]
 
         # A 0-d CPU tensor travels as its value, unless it is all there is to read.
         self._immediate = [
@@ -94,8 +95,8 @@ class _Launch:
         own = {k: (t.shape, t.stride()) for k, t in in_memory.items()} | {k: t[:2] for k, t in written.items()}
         views = [layout.broadcast_strides(shape, *own[k]) if k in own else [0] * len(shape) for k in slots]
         axes = merged_axes(shape, frame.order(reads), views)
-        if len(axes) > kernels.MAX_AXES:
-            raise InputError(f"{op.name}: kernels take at most {kernels.MAX_AXES} axes that cannot be merged")
+        if len(axes) > (most_axes := kernels.most_axes(op)):
+            raise InputError(f"{op.name}: kernels take at most {most_axes} axes that cannot be merged")
         kinds = [
             DTYPES[dtypes.get(k, self._real)].code if k in own else IMMEDIATE if k < len(reads) else ABSENT
             for k in slots
@@ -114,9 +115,9 @@ class _Launch:
             loop = "packed" if joined or _packs_fit(tiling.axes, list(dtypes), unaligned, width) else "strided"
             block, blocks = tiling.block, tiling.blocks
             sums = [self._plan_partials(tiling, period, k, written[k]) if k in summed else 0 for k in slots]
-            fields = [*_tiled_fields(tiling, period), *kinds, *sums]
+            fields = [*_tiled_fields(tiling, period, most_axes), *kinds, *sums]
 
-        self._layout = struct.pack(kernels.layout_record(loop, len(slots)).format, *fields)
+        self._layout = struct.pack(kernels.layout_record(loop, len(slots), most_axes).format, *fields)
         scalar_record = abi.scalars_record(abi.scalar_codes(op.scalars, self._real))
         slot_codes = "".join("d" if kind == IMMEDIATE else "Q" for kind in kinds)
         self._launcher = device.launcher(
@@ -155,8 +156,8 @@ class _Launch:
             for k, target in enumerate(self._targets)
         ]
         slots = [
-            address(t) if not immediate else 1.0 if t is None else t.item()
-            for t, immediate in zip(reads, self._immediate, strict=True)
+            address(t) if not immediate else absent if t is None else t.item()
+            for t, immediate, absent in zip(reads, self._immediate, self._absent, strict=True)
         ]
         values = self._op.runtime_scalars(scalars, self._real)
         issue(self._launcher, *slots, *map(address, results), *values, self._layout)
@@ -175,8 +176,8 @@ def _packs_fit(axes: Sequence[LoopAxis], slots: Sequence[int], unaligned: Sequen
     )
 
 
-def _tiled_fields(tiling: Tiling, period: int) -> list[int]:
-    padding = [0] * (kernels.MAX_AXES - len(tiling.axes))
+def _tiled_fields(tiling: Tiling, period: int, most_axes: int) -> list[int]:
+    padding = [0] * (most_axes - len(tiling.axes))
     tables = [[axis.size for axis in tiling.axes], *zip(*(axis.strides for axis in tiling.axes), strict=True)]
     counts = [tiling.rest_count, len(tiling.axes), tiling.steps, period, tiling.column_blocks, tiling.row_blocks]
     return [value for table in tables for value in (*table, *padding)] + counts

@@ -14,6 +14,8 @@ from opkit.core.declare.rule import Frame, ShapeRule, gradient_specs
 from opkit.core.declare.sharding import Labels
 from opkit.errors import FolderError, InputError
 
+NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+
 
 class Broadcast(Frame):
     """Forward, over the broadcast `shape`."""
@@ -33,6 +35,10 @@ class Broadcast(Frame):
     def order(self, reads: Tensors) -> Shape:
         """Strides for the whole shape, in whose order the loop runs."""
         return layout.result_strides(self.shape, reads)
+
+    def when_absent(self, read: int) -> float:
+        """What a kernel reads in place of None."""
+        return 1.0
 
     def strides(self, name: str, shape: Shape, reads: Tensors) -> Shape:
         """The loop's own, unless the result is a sum."""
@@ -72,6 +78,44 @@ class _Chain(Broadcast):
         return gradient
 
 
+class _Gradients(Broadcast):
+    """Backward of an op that names its outputs. The formula gives the gradients, which are yet to be summed."""
+
+    def __init__(self, op: Declaration, grads: Tensors, wanted: Wanted) -> None:
+        present = [grad for grad in grads if grad is not None]
+        self._op, self.results = op, gradient_specs(op, wanted)
+        self.shape, self.dtype, self.device = tuple(present[0].shape), layout.promoted_dtype(present), present[0].device
+
+    def order(self, reads: Tensors) -> Shape:
+        count = len(self._op.outputs)
+        return super().order([t for t in (*reads[count:], *reads[:count]) if t is not None])
+
+    def when_absent(self, read: int) -> float:
+        return 0.0 if read < len(self._op.outputs) else 1.0
+
+    def argument(self, name: str, tensor: Tensor | None) -> Tensor:
+        if tensor is None and name in self._op.incoming:
+            return self._filled(0.0)
+        return super().argument(name, tensor)
+
+    def _filled(self, value: Any) -> Tensor:
+        # A product, because torch.compile keeps a symbolic scalar through one.
+        filled: Tensor = torch.ones((), dtype=compute_dtype(self.dtype), device=self.device) * value
+        return filled
+
+    def result(self, name: str, value: Any, shape: Shape, reads: Tensors) -> Tensor:
+        value = self._filled(value) if isinstance(value, NUMBERS) else value
+        whole = layout.broadcast_shape([self.shape, value.shape]) if isinstance(value, Tensor) else None
+        if whole is None or not layout.same_shape(whole, self.shape):
+            found = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise FolderError(
+                f"{self._op.source.cpu.__file__}: backward must give {name.removeprefix('grad_')} a number or a "
+                f"tensor that broadcasts to {self.shape}, not {found}"
+            )
+        gradient: Tensor = value.expand(self.shape).sum_to_size(shape)
+        return gradient
+
+
 class Broadcasting(ShapeRule):
     backward_name = "derivative"
 
@@ -103,6 +147,19 @@ class Broadcasting(ShapeRule):
                 tensor = tensor.movedim(dim, 0)[(slice(None), *[None] * (max(ranks) - rank))]
             aligned.append(tensor)
         return *aligned, *scalars
+
+
+class BroadcastingToOutputs(Broadcasting):
+    """For an op that names its outputs, and so has `backward` in place of `derivative`."""
+
+    backward_name = "backward"
+
+    def __init__(self, declaration: Declaration) -> None:
+        super().__init__(declaration, gates=False)
+        self.backward_takes = *declaration.incoming, *self.backward_takes
+
+    def backward(self, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Frame:
+        return _Gradients(self.declaration, reads[: len(self.declaration.outputs)], wanted)
 
 
 def device_among(tensors: Tensors) -> torch.device:

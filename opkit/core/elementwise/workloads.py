@@ -23,7 +23,9 @@ def rows(label: str, arguments: Callable[[Sample], tuple[Any, ...]], values: Rea
     ]
 
 
-def default_workloads(op: Declaration, call: Callable[..., Any], public: Callable[..., Any]) -> list[Workload]:
+def default_workloads(
+    op: Declaration, call: Callable[..., Any], public: Callable[..., Any], names_outputs: bool = False
+) -> list[Workload]:
     """The scalars are the defaults of the `public` function."""
     defaults = {name: parameter.default for name, parameter in inspect.signature(public).parameters.items()}
     usual = {
@@ -38,7 +40,7 @@ def default_workloads(op: Declaration, call: Callable[..., Any], public: Callabl
         *full, last = forms["bf16"]
         forms["bf16 broadcast"] = [*full, Sample(_SHAPE[1:], last.dtype, last.values)]
     # Where every partial is 0, backward reads nothing, so there are no bytes to hold its time to.
-    sloped = bool(op.saves) or bool(torch.tensor(op.source.cpu.derivative(*usual.values())).any())
+    sloped = names_outputs or bool(op.saves) or bool(torch.tensor(op.source.cpu.derivative(*usual.values())).any())
     return [
         Workload(
             " ".join((*map(str, options), _SIZE, label)),

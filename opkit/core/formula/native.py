@@ -68,7 +68,8 @@ def _sums_rounded_terms(reads: Tensors, layouts: Layouts) -> bool:
 
     An op that saves nothing only hands its gradient on. But torch rounds each thread's part of a sum to one value.
     """
-    sums = [prod(p.shape) for p in layouts if p and prod(p.shape) != reads[0].numel()]
+    whole = next(grad for grad in reads if grad is not None).numel()
+    sums = [prod(p.shape) for p in layouts if p and prod(p.shape) != whole]
     return bool(sums) and (len(reads) > 1 or 1 in sums)
 
 
