@@ -1,7 +1,7 @@
 """The store of built files, keyed by content.
 
 An entry is a file named by its own hash, and a small record, named by the key, that points to it. Each is written
-by rename and checked when read, so there are no locks: a race, a kill or damage costs at most a rebuild.
+by rename and checked when read, so a race, a kill or damage costs at most a rebuild. cache_limit.py drops entries.
 """
 
 import hashlib
@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+from opkit.build.cache_limit import mark_used, size_limit, trim
 from opkit.build.ptx import Kernels
 from opkit.errors import BuildError
 
@@ -68,13 +69,14 @@ def _private_dir(parent: str) -> Path:
 
 class Cache:
     def __init__(self) -> None:
-        self.root = cache_dir()
+        self.root, self.limit = cache_dir(), size_limit()
 
     def find(self, stem: str, key: str, suffix: str) -> tuple[Path, Kernels] | None:
         """The file stored under `key` and the kernels in it, if both are intact."""
         try:
             stamp, kernels = self._record(stem, key).read_text().split("\n", 1)
             path = self.root / f"{stem}-{stamp}{suffix}"
+            mark_used(path)  # first, so that what is read here cannot then be dropped
             return (path, json.loads(kernels)) if _stamp(path.read_bytes(), kernels) == stamp else None
         except (OSError, ValueError):
             return None
@@ -83,9 +85,13 @@ class Cache:
         listing = json.dumps(kernels)
         stamp = _stamp(code, listing)
         path = self.root / f"{stem}-{stamp}{suffix}"
+        mark_used(path)  # another process may be about to drop an old file of this name
         with self.writing():
-            write_atomically(path, code)
+            # The record goes first: a file that a kill left without one would never be dropped.
             write_atomically(self._record(stem, key), f"{stamp}\n{listing}".encode())
+            write_atomically(path, code)
+        if self.limit is not None:
+            trim(self.root, self.limit)
         return path
 
     @contextmanager

@@ -11,10 +11,11 @@ from pathlib import Path
 import opkit
 from opkit.build import default_compiler, describe_toolchain
 from opkit.build.cache import cache_dir
+from opkit.build.cache_limit import size_limit, size_of
 from opkit.build.headers import borrowed_crt, install_command, nvrtc_folders
 from opkit.build.target import dotted
 from opkit.build.toolchain import find_compiler
-from opkit.errors import ToolchainError
+from opkit.errors import ToolchainError, UsageError
 
 OPTIONAL_FOR = {
     "NVRTC": "the default compiler, on the GPU and for the emulator",
@@ -49,7 +50,11 @@ def run(args: argparse.Namespace) -> int:
 def _findings() -> Iterator[Finding]:
     yield Finding("opkit", f"{opkit.__version__} ({Path(opkit.__file__).parent})")
     yield Finding("Python", f"{platform.python_version()} ({sys.executable})")
-    yield Finding("cache", str(cache_dir()))
+    try:
+        yield _cache_finding()
+    except UsageError as error:  # all that follows needs the cache
+        yield Finding("cache", str(error), is_problem=True)
+        return
     tools = describe_toolchain()
     for tool in tools:
         if tool.fix is None:
@@ -74,6 +79,17 @@ def _findings() -> Iterator[Finding]:
         yield _try_kernel("cpu")
     elif any(tool.name == "g++" for tool in tools):
         yield Finding("kernel", "none can run: there is no GPU, and the emulator needs g++", is_problem=True)
+
+
+def _cache_finding() -> Finding:
+    folder, limit = cache_dir(), size_limit()
+    most = "no limit" if limit is None else f"a limit of {_in_units(limit)}"
+    return Finding("cache", f"{folder} ({_in_units(size_of(folder))}, with {most})")
+
+
+def _in_units(size: int) -> str:
+    unit, power = ("GiB", 30) if size >= 2**30 else ("MiB", 20) if size >= 2**20 else ("KiB", 10)
+    return f"{size / 2**power:.1f} {unit}"
 
 
 def _header_findings() -> Iterator[Finding]:
