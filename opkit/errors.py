@@ -13,6 +13,10 @@ class FolderError(OpkitError):
     """An op folder is incomplete, or its Python is wrong."""
 
 
+class FormulaError(FolderError):
+    """A formula does something from which opkit cannot make a kernel or a derivative."""
+
+
 class BuildError(OpkitError):
     """An op.cu does not compile, or does not match its cuda_kernel.py."""
 

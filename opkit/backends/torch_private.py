@@ -67,6 +67,7 @@ softmax_backward = private("_softmax_backward_data")
 log_softmax_backward = private("_log_softmax_backward_data")
 cpu_attention = private("_scaled_dot_product_flash_attention_for_cpu")
 
+_without_transforms = private("_C._DisableFuncTorch")
 _keys_of = private("_C._dispatch_keys")
 _key_bits = private("_C.DispatchKeySet.raw_repr")
 dispatch_mode_count = private("_C._len_torch_dispatch_stack")
@@ -151,6 +152,12 @@ def add_inductor_decompositions(decompositions: dict[Any, Any]) -> None:
 
 def without_proxy_tracing() -> Any:
     return private("fx.experimental.proxy_tensor.disable_proxy_modes_tracing")()
+
+
+def bare_tensor(kind: type[Tensor]) -> Any:
+    """An instance with no values, which no transform, mode or tracer has touched."""
+    with _without_transforms(), without_dispatch_modes(), without_function_modes():
+        return torch.empty((), device="meta").as_subclass(kind)
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -43,6 +43,7 @@ class Unit:
     entries: tuple[Entry, ...]
     min_arch: int = 75
     exact_arch: str | None = None  # such as "90a": the only target that this variant builds for
+    text: str | None = None  # a generated source, which is compiled in place of the file
     epilogue: str = ""  # generated C++ that is compiled after the source
 
     @property

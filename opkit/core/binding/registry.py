@@ -72,6 +72,8 @@ def schema_type(domain: Domain) -> str:
 
 def claim_namespace(source: Source) -> str:
     """A package's ops go under its name, and loose ones under opkit_local. The second of a name gets its own."""
+    if source.namespace:  # it holds a hash, which also keeps torch.compile's caches apart
+        return source.namespace
     packages = [path.name for path in enclosing_packages(source.folder)]
     namespace = "__".join(packages[:-1] if packages[1:] == ["ops"] else packages)
     if not is_op_name(namespace):

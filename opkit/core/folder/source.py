@@ -28,19 +28,26 @@ _serials = itertools.count()
 class Source:
     """An op folder, with its cpu_kernel.py and cuda_kernel.py freshly run."""
 
+    namespace: str | None = None  # of its torch operators, if that does not follow from the folder
+
     def __init__(self, folder: Path) -> None:
         check_folder(folder)
         self.folder = folder
-        self._kernel_text = (folder / "op.cu").read_bytes()
+        self.missing = tuple(name for name in FILES if not (folder / name).is_file())
+        self.generated: dict[str, str] = {}  # by file: what opkit has written for the parts that the folder lacks
+        self._kernel_text = None if "op.cu" in self.missing else (folder / "op.cu").read_bytes()
         self.cpu = run_file(folder, "cpu_kernel")
-        self.cuda = run_file(folder, "cuda_kernel")
+        if "cuda_kernel.py" in self.missing:
+            self.cuda = usual_symbols(folder, folder.name if is_op_name(folder.name) else PLACEHOLDER)
+        else:
+            self.cuda = run_file(folder, "cuda_kernel")
         self.digest = folder_digest(folder, package_name(folder))
         self.ptx = self.symbol("PTX")
         self.name = folder.name if is_op_name(folder.name) else self.ptx
 
     @classmethod
-    def around(cls, file: str | os.PathLike[str]) -> "Source":
-        return cls(Path(file).resolve().parent)
+    def around(cls, file: "str | os.PathLike[str] | Source") -> "Source":
+        return file if isinstance(file, Source) else cls(Path(file).resolve().parent)
 
     def mistake(self, problem: str) -> FolderError:
         """The error for a wrong declaration."""
@@ -88,6 +95,25 @@ class Source:
         return function
 
 
+class Unfiled(Source):
+    """The source of an op that has no folder, but only a `forward`. `identity` tells it from every other."""
+
+    def __init__(self, name: str, forward: Callable[..., Any], identity: str, origin: str) -> None:
+        self.name = self.ptx = name
+        self.digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+        self.namespace, self.folder = f"opkit_{self.digest}", Path(f"/opkit-generated/{name}-{self.digest}")
+        self.missing, self.generated, self._kernel_text = ("cuda_kernel.py", "op.cu"), {}, None
+        self.cpu, self.cuda = ModuleType(name), usual_symbols(self.folder, name)
+        vars(self.cpu).update(forward=forward, __file__=origin)
+
+
+def usual_symbols(folder: Path, name: str) -> ModuleType:
+    module = ModuleType("cuda_kernel")
+    vars(module).update(PTX=name, FORWARD=f"{name}_forward", BACKWARD=f"{name}_backward")
+    module.__file__ = str(folder / "cuda_kernel.py")
+    return module
+
+
 def is_op_name(name: str) -> bool:
     return re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) is not None
 
@@ -97,8 +123,8 @@ def op_names_in(directory: Path) -> list[str]:
 
 
 def check_folder(folder: Path) -> None:
-    if missing := [name for name in FILES if not (folder / name).is_file()]:
-        raise FolderError(f"{folder} lacks {' and '.join(missing)}: an op folder holds {', '.join(FILES)}")
+    if missing := [name for name in FILES[:2] if not (folder / name).is_file()]:
+        raise FolderError(f"{folder} lacks {' and '.join(missing)}: an op folder needs mod.py and cpu_kernel.py")
     if folder.name.startswith("_"):  # a template
         return
     own_name = f"(?!{re.escape(folder.name)})" if folder.name.startswith(f"{PLACEHOLDER}_") else ""
@@ -111,7 +137,7 @@ def check_folder(folder: Path) -> None:
 
 
 def _first_line(path: Path, pattern: str) -> int | None:
-    lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+    lines = path.read_text("utf-8-sig", errors="replace").splitlines() if path.is_file() else []
     return next((number for number, line in enumerate(lines, 1) if re.search(pattern, line)), None)
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from opkit.backends.torch_private import without_autocast
+from opkit.core.graph.nodes import make
+from opkit.core.graph.values import Value
 
 Format = torch.dtype | Literal["tf32"]
 FormatFor = Callable[[torch.dtype], Format]
@@ -24,6 +26,8 @@ _state = _State()
 
 def rounded(value: Tensor) -> Tensor:
     """`value` rounded to the op's dtype, for a rounding that is part of the op's definition."""
+    if isinstance(value, Value):
+        return value.tracing.value(make("rounded", value.node), wide=value.wide, squeezed=value.squeezed)
     return may_round(value).to(_state.dtype).to(value.dtype)
 
 
@@ -32,7 +36,7 @@ def may_round(value: Tensor, to: FormatFor | None = None) -> Tensor:
 
     The rounding is to the op's dtype, or to what `to` makes of that: another dtype, or "tf32".
     """
-    return _state.on_rounding(value, to) if _state.on_rounding else value
+    return _state.on_rounding(value, to) if _state.on_rounding and not isinstance(value, Value) else value
 
 
 @contextmanager

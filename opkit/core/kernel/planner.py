@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from opkit.backends.device import Device
@@ -21,7 +22,8 @@ class Planner(ABC):
         """The compilation for one variant. It stays the same object, so that backends can keep it loaded."""
         if variant not in self.used:
             self.declaration.source.warn_if_kernel_edited()
-            self.used[variant] = self.make_unit(*variant)
+            unit, text = self.make_unit(*variant), self.declaration.source.generated.get("op.cu")
+            self.used[variant] = unit if text is None else replace(unit, text=text)
         return self.used[variant]
 
     def settings(self) -> tuple[Any, ...]:

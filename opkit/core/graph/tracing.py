@@ -1,0 +1,75 @@
+"""Runs a formula once on traced values, which gives its graph."""
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkit.core.graph.nodes import Node, as_node, make
+from opkit.core.graph.values import Tracing, Value
+from opkit.core.graph.vocabulary import Refusal
+from opkit.errors import FormulaError, describe_error
+
+_NOT_THE_AUTHORS = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent), "<frozen"
+
+
+@dataclass(frozen=True)
+class Graph:
+    results: tuple[Node, ...]
+    names: Mapping[Node, str] = field(default_factory=dict)  # that the formula gave to values
+    wide: tuple[bool, ...] = ()  # for each result: it has a value for each column
+    squeezed: tuple[bool, ...] = ()  # it was reduced without keepdim
+    uses_rows: bool = False
+    is_tuple: bool = False
+
+
+def trace(function: Callable[..., Any], arguments: Sequence[Any], along_rows: bool, numbers: bool = False) -> Graph:
+    """Each Node among `arguments` becomes a traced value. With `numbers` a result may be a number, or None for 0."""
+    graph, tracing = _run(function, arguments, Tracing(torch.float32, along_rows), numbers)
+    if tracing.read_dtype and _run(function, arguments, Tracing(torch.float64, along_rows), numbers)[0].results != graph.results:
+        raise FormulaError(f"{_definition(function)}: it gives another formula for each dtype; pass that as a number")
+    return graph
+
+
+def _run(function: Callable[..., Any], arguments: Sequence[Any], tracing: Tracing, numbers: bool) -> tuple[Graph, Tracing]:
+    values = [
+        tracing.value(each, wide=each.varies, squeezed=False if each.has_tensor else None) if isinstance(each, Node) else each
+        for each in arguments
+    ]
+    try:
+        returned = function(*values)
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_THE_AUTHORS)]
+        place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else _definition(function)
+        raise FormulaError(f"{place}: {error if isinstance(error, Refusal) else describe_error(error)}") from None
+    is_tuple = isinstance(returned, tuple | list)
+    results = [_result(each, tracing, function, numbers) for each in (returned if is_tuple else [returned])]
+    names = {
+        value.node: name
+        for frame in tracing.frames
+        for name, value in frame.f_locals.items()
+        if isinstance(value, Value) and value.node.args
+    }
+    tracing.frames.clear()
+    nodes = tuple(make("real", each.node) if each.node.is_condition else each.node for each in results)
+    wide, squeezed = tuple(each.wide for each in results), tuple(bool(each.squeezed) for each in results)
+    return Graph(nodes, names, wide, squeezed, tracing.used_rows, is_tuple), tracing
+
+
+def _result(value: Any, tracing: Tracing, function: Callable[..., Any], numbers: bool) -> Value:
+    if isinstance(value, Value) and (numbers or not value.node.is_condition):
+        return value
+    if numbers and isinstance(value, int | float | None):
+        return tracing.value(as_node(value or 0))
+    kind = "a tensor of its own" if isinstance(value, Tensor) else type(value).__name__
+    kind = "a boolean tensor" if isinstance(value, Value) else kind
+    raise FormulaError(f"{_definition(function)}: it must return floats made from its arguments, not {kind}")
+
+
+def _definition(function: Callable[..., Any]) -> str:
+    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)

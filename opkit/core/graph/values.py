@@ -1,0 +1,216 @@
+"""The tensors that a formula gets while it is traced. They hold a node, and no numbers."""
+
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partialmethod
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkit.backends.torch_private import bare_tensor
+from opkit.core.graph import nodes
+from opkit.core.graph.nodes import ONE, WIDTH, Node
+from opkit.core.graph.vocabulary import POINTWISE, SYNONYMS, Refusal, Row
+
+_BRANCH = "it branches on a value, which a kernel only knows later; use torch.where"
+_WRITE = "it writes to a tensor in place; make a new value, as in `x = x + 1`"
+_AXIS = "a formula may reduce only along its last axis; write dim=-1"
+_REFUSED = {
+    "__bool__": _BRANCH,
+    **dict.fromkeys(
+        ("__float__", "__int__", "__index__", "item", "tolist", "numpy"),
+        "it turns a value into a Python number; use torch's functions and operators, as in `x ** 0.5`",
+    ),
+    **dict.fromkeys(("max", "min"), "use amax or amin along the last axis, or maximum or minimum of two values"),
+    **dict.fromkeys((f"__{name}__" for name in ("setitem", "ipow", "iand", "ior")), _WRITE),
+}
+_CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
+# After the input, in torch's order. Others are (dim, keepdim).
+_POSITIONS = {
+    **dict.fromkeys(("var", "std"), ("dim", "unbiased", "keepdim")),
+    **dict.fromkeys(("softmax", "log_softmax", "softmin"), ("dim", "dtype")),
+    "norm": ("p", "dim", "keepdim"),
+    "vector_norm": ("ord", "dim", "keepdim"),
+    "normalize": ("p", "dim", "eps"),
+    "layer_norm": ("normalized_shape", "weight", "bias", "eps", "cudnn_enable"),
+    "rms_norm": ("normalized_shape", "weight", "eps"),
+}
+
+
+@dataclass
+class Tracing:
+    """One run of a formula."""
+
+    dtype: torch.dtype  # that its tensors claim
+    along_rows: bool  # whether it may reduce
+    read_dtype: bool = False
+    used_rows: bool = False
+    frames: dict[FrameType, None] = field(default_factory=dict)  # whose local names are kept
+
+    def value(self, node: nodes.Operand, *, wide: bool = False, squeezed: bool | None = None) -> "Value":
+        value: Value = bare_tensor(Value)
+        value.tracing, value.node, value.wide, value.squeezed = self, nodes.as_node(node), wide, squeezed
+        return value
+
+    def require_rows(self) -> None:
+        if not self.along_rows:
+            raise Refusal("an element-wise formula sees one value at a time; declare the op with Rowwise")
+        self.used_rows = True
+
+
+class _Shape:
+    """Only its last size is known."""
+
+    def __init__(self, value: "Value") -> None:
+        self._value = value
+
+    def __getitem__(self, index: object) -> Any:
+        if index not in (-1, slice(-1, None)) or self._value.squeezed is not False:
+            raise Refusal("a formula may read only the size of its last axis, as `x.shape[-1]`")
+        self._value.tracing.require_rows()
+        width = self._value.tracing.value(WIDTH) if self._value.wide else 1
+        return width if index == -1 else (width,)
+
+
+class Value(Tensor):
+    tracing: Tracing
+    node: Node
+    wide: bool  # its last axis is the row's; otherwise that has the size 1
+    squeezed: bool | None  # a reduction has taken its last axis. A number has None.
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return "<a traced value>"
+
+    def _rebound(self, operation: Callable[[Any, Any], Any], other: Any) -> Any:
+        """`y += 1` changes every name for that tensor, as in torch."""
+        if self.node.op == "tensor":
+            raise Refusal(_WRITE)
+        result = operation(self, other)
+        if self.squeezed is None:  # a Python number is never changed
+            return result
+        self.node = result.node
+        return self
+
+    __iadd__ = partialmethod(_rebound, operator.add)  # type: ignore[assignment]
+    __isub__ = partialmethod(_rebound, operator.sub)  # type: ignore[assignment]
+    __imul__ = partialmethod(_rebound, operator.mul)  # type: ignore[assignment]
+    __itruediv__ = partialmethod(_rebound, operator.truediv)  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        options = {name: option for name, option in (kwargs or {}).items() if not name.startswith("_")}
+        given = [each for each in (*args, *options.values()) if isinstance(each, Tensor)]
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if not all(isinstance(each, Value) for each in given):
+            raise Refusal("it uses a tensor that is not one of its arguments; pass that in, or use a Python number")
+        values: list[Value] = given  # type: ignore[assignment]
+        writes = name.endswith("_") and not name.endswith("__")
+        if writes or options.pop("inplace", False) or options.pop("out", None) is not None:
+            raise Refusal(_WRITE)
+        if name == "__bool__" and values[0].node is WIDTH:  # an empty row runs the same code as any other
+            return True
+        if name in ("max", "min") and len(values) == 2:
+            name += "imum"
+        if name in _REFUSED:
+            raise Refusal(_REFUSED[name])
+        name = name.strip("_").removeprefix("special_").removeprefix("linalg_")
+        if name == "where" and func is not torch.where:  # the method's own tensor comes first
+            args = [*args[1:2], args[0], *args[2:]] if len(args) > 1 else [options.pop("condition"), args[0]]
+        if not values:
+            raise _unknown(name)
+        _note_frames(values[0].tracing, sys._getframe(1))
+        return _apply(SYNONYMS.get(name, name), values, args, options)
+
+
+def _note_frames(tracing: Tracing, frame: FrameType | None) -> None:
+    while frame is not None and frame.f_globals.get("__name__") != "opkit.core.graph.tracing":
+        if not str(frame.f_globals.get("__name__")).startswith(("torch.", "opkit.core.")):
+            tracing.frames[frame] = None
+        frame = frame.f_back
+
+
+def _unknown(name: str) -> Refusal:
+    return Refusal(f"opkit cannot trace `{name}`; write it with the functions that docs/formulas.md lists")
+
+
+def _apply(name: str, values: list[Value], args: Sequence[Any], options: dict[str, Any]) -> Any:
+    first, tracing = values[0], values[0].tracing
+    if name in Row.REDUCING | Row.SPREADING | Row.NORMS:
+        return _along_row(name, values, args, options)
+    if name in POINTWISE:
+        _check_dtype(tracing, options.pop("dtype", None))
+        return _like(values, _called(name, POINTWISE[name], args, options))
+    if name in ("to", "type_as", *_CASTS):
+        target = _CASTS.get(name) or (*args[1:], *options.values())[0]
+        if not first.node.is_condition:
+            _check_dtype(tracing, target if isinstance(target, torch.dtype) else None)
+        elif target is torch.bool:
+            return first
+        return _like([first], nodes.make("real", first.node) if first.node.is_condition else first.node)
+    if name == "dtype":
+        tracing.read_dtype = True
+        return torch.bool if first.node.is_condition else tracing.dtype
+    if name in ("shape", "size"):
+        return _Shape(first)[(*args[1:], *options.values())[0]] if len(args) + len(options) > 1 else _Shape(first)
+    if name in ("broadcast_tensors", "expand_as"):
+        results = tuple(_like(values, value.node) for value in values)
+        return results if name == "broadcast_tensors" else results[0]
+    if name in ("new_full", "new_zeros", "new_ones") and args[1] == ():
+        return tracing.value(_operand(args[2]) if name == "new_full" else float(name == "new_ones"))
+    if (name, (*args[1:], *options.values())) in (("unsqueeze", (-1,)), ("getitem", ((..., None),))) and first.squeezed:
+        return tracing.value(first.node, squeezed=False)
+    if name == "squeeze" and (*args[1:], *options.values()) == (-1,) and first.squeezed is False and not first.wide:
+        return tracing.value(first.node, squeezed=True)
+    raise _unknown(name)
+
+
+def _check_dtype(tracing: Tracing, dtype: torch.dtype | None) -> None:
+    """The formula is then traced in the other precision too, where a fixed dtype shows."""
+    tracing.read_dtype |= dtype is not None
+    if dtype not in (None, tracing.dtype):
+        raise Refusal("it casts to a fixed dtype; leave that out, since opkit works in fp32 or fp64 and rounds once")
+
+
+def _operand(argument: Any) -> Any:
+    return argument.node if isinstance(argument, Value) else argument
+
+
+def _called(name: str, function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
+    operands, named = [_operand(each) for each in args], {key: _operand(each) for key, each in options.items()}
+    if operands and not isinstance(operands[0], Node):
+        operands[0] = nodes.as_node(operands[0])
+    try:
+        inspect.signature(function).bind(*operands, **named)
+    except TypeError as error:
+        raise Refusal(f"opkit cannot trace `{name}` with these arguments ({error})") from None
+    return function(*operands, **named)
+
+
+def _like(values: Sequence[Value], node: nodes.Operand) -> Value:
+    """A result in the shape that `values` broadcast to."""
+    ranks = {value.squeezed for value in values} - {None}
+    if len(ranks) > 1:
+        raise Refusal("it combines a reduced value with one that still has its last axis; reduce with keepdim=True")
+    return values[0].tracing.value(node, wide=any(value.wide for value in values), squeezed=next(iter(ranks), None))
+
+
+def _along_row(name: str, values: list[Value], args: Sequence[Any], options: dict[str, Any]) -> Value:
+    options = dict(zip(("input", *_POSITIONS.get(name, ("dim", "keepdim"))), args, strict=False)) | options
+    input: Value = options.pop("input")
+    input.tracing.require_rows()
+    _check_dtype(input.tracing, options.pop("dtype", None))
+    options.pop("cudnn_enable", None)
+    keepdim = options.pop("keepdim", False)
+    axes = options.pop("normalized_shape" if name in Row.NORMS else "dim", None)
+    axes = axes if isinstance(axes, list | tuple) else [axes]
+    if len(axes) != 1 or input.squeezed is not False or not (name in Row.NORMS or (type(axes[0]) is int and axes[0] == -1)):
+        raise Refusal(_AXIS)
+    node = _called(name, getattr(Row(WIDTH if input.wide else ONE), name), [input], options)
+    if name in Row.REDUCING:
+        return input.tracing.value(node, squeezed=not keepdim)
+    return _like(values, node)
