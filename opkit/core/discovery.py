@@ -45,7 +45,8 @@ class OpFolder:
         """Every variant that a GPU of this compute capability may need."""
         units = [unit for unit in self.op.planner.units() if unit.exact_arch in (None, f"{arch}a")]
         # If none fits, building them says what the op needs.
-        return [unit for unit in units if arch is None or unit.min_arch <= arch] or units
+        fitting = [unit for unit in units if arch is None or unit.min_arch <= arch] or units
+        return [*fitting, *self.op.planner.probes()]
 
     def workloads(self) -> list[Workload]:
         return [

@@ -48,7 +48,10 @@ class ElementwiseInputs(Inputs):
             tensors.append(
                 draw_floats(draw, domain, draw_broadcast(draw, shape) if odd else shape, own_dtype, scalars, wish)
             )
-        return Case(tuple(tensors), scalars, draw(st.sampled_from(wish.layouts)), seed=draw(st.integers(0, 999)))
+        case = Case(tuple(tensors), scalars, draw(st.sampled_from(wish.layouts)), seed=draw(st.integers(0, 999)))
+        if (count := len(self.op.outputs)) == 1:
+            return case
+        return replace(case, unused_outputs=tuple(sorted(draw(st.sets(st.integers(0, count - 1), max_size=count - 1)))))
 
     def usual(self, wish: Wish) -> Case:
         return Case(tuple(plain(domain, (5, 16), wish.dtypes[0]) for domain in self.domains), scalar_rows(self.op)[0])
@@ -58,6 +61,8 @@ class ElementwiseInputs(Inputs):
         for shape in ((), (0, 4), (3,), (4099,)):
             yield replace(usual, tensors=tuple(plain(domain, shape, wish.dtypes[0]) for domain in self.domains))
         yield from each_layout(usual, wish)
+        for index in range(len(self.op.outputs) * (len(self.op.outputs) > 1)):
+            yield replace(usual, unused_outputs=(index,))
         for index, smaller in itertools.product(
             range(len(self.domains) * (len(self.domains) > 1)), [(16,), (5, 1), ()]
         ):
@@ -97,7 +102,7 @@ class ElementwiseInputs(Inputs):
             drawn and replace(drawn, shape=(), layout="contiguous", planted=(value[index].item(),))
             for drawn, value in zip(case.tensors, values, strict=True)
         ]
-        return Case(tuple(tensors), case.scalars)
+        return Case(tuple(tensors), case.scalars, unused_outputs=case.unused_outputs)
 
     def huge(self) -> tuple[Case, list[bool]] | None:
         dtype, count = torch.bfloat16, len(self.domains)

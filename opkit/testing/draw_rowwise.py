@@ -17,6 +17,7 @@ from opkit.testing.draw import (
     Axis,
     Inputs,
     Wish,
+    draw_broadcast,
     draw_floats,
     each_layout,
     edge_values,
@@ -75,7 +76,8 @@ class RowwiseInputs(Inputs):
                 tensors.append(drawn)
             else:
                 own = draw(st.sampled_from([dtype, dtype, *wish.dtypes])) if tensors else dtype
-                tensors.append(draw_floats(draw, spec.reals, drawn.shape, own, scalars, wish))
+                own_shape = draw_broadcast(draw, drawn.shape) if spec.broadcasts else drawn.shape
+                tensors.append(draw_floats(draw, spec.reals, own_shape, own, scalars, wish))
         count = len(self.op.outputs)
         unused = draw(st.sets(st.integers(0, count - 1), max_size=count - 1))
         grad_layout = draw(st.sampled_from(wish.layouts))
@@ -94,6 +96,9 @@ class RowwiseInputs(Inputs):
             usual,
             tensors=tuple(None if r.default is not None else t for r, t in zip(self.specs, usual.tensors, strict=True)),
         )
+        width = max(16, self.op.least_width)
+        for index in (index for index, spec in enumerate(self.specs) if spec.broadcasts):
+            yield from (with_tensor(usual, index, shape=s) for s in ((3, 1, width), (width,), (5, 1), ()))
         for index in range(len(self.op.outputs) * (len(self.op.outputs) > 1)):
             yield replace(usual, unused_outputs=(index,))
         width = max(8, self.op.least_width)
@@ -125,4 +130,6 @@ class RowwiseInputs(Inputs):
         return self._case((sizes["rows"], sizes["width"], *inner), 1, dtype, scalars)
 
     def huge(self) -> tuple[Case, list[bool]] | None:
-        return self._case((1, 4096), 1, torch.bfloat16), [spec.extent != "column" for spec in self.specs]
+        return self._case((1, 4096), 1, torch.bfloat16), [
+            spec.extent != "column" and not spec.broadcasts for spec in self.specs
+        ]

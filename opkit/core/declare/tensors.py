@@ -100,9 +100,13 @@ def indices(axis: str, *, padding: int | None = None) -> Indices:
     return Indices(axis, padding)
 
 
-def row(values: Reals | None = None, *, default: float | None = None) -> TensorSpec:
-    """A value at each place of each row. With a `default` an input is optional, and holds that where absent."""
-    return replace(shaped("... width", values=values, optional=default is not None), default=default)
+def row(values: Reals | None = None, *, default: float | None = None, broadcasts: bool = False) -> TensorSpec:
+    """A value at each place of each row. With a `default` an input is optional, and holds that where absent.
+
+    An input that `broadcasts` may have any shape that broadcasts to that of the first.
+    """
+    spec = shaped("... width", values=values, optional=default is not None, broadcasts=broadcasts)
+    return replace(spec, default=default)
 
 
 def column(values: Reals | None = None, *, default: float | None = None) -> TensorSpec:

@@ -30,6 +30,10 @@ class Planner(ABC):
         """Those of torch that the launches depend on."""
         return ()
 
+    def probes(self) -> list[Unit]:
+        """Compilations that planning reads, and never launches. Prebuilt PTX must hold them too."""
+        return []
+
     @abstractmethod
     def make_unit(self, *variant: Any) -> Unit: ...
 

@@ -12,7 +12,7 @@ from opkit.core.declare import layout
 from opkit.core.declare.declaration import Declaration, as_returned
 from opkit.core.declare.domains import as_number
 from opkit.core.declare.sharding import is_dtensor
-from opkit.core.rowwise.rule import checked_dim
+from opkit.core.rowwise.rule import checked_dim, fits
 from opkit.errors import InputError
 
 Call = Callable[..., Any]  # the op, which takes one axis as its last argument
@@ -92,7 +92,9 @@ class NamedAxes:
         if count == 1:
             return call(*args, -1)
         starts = [-count if extent == "row" else 0 if extent == "column" else None for extent in self._extents]
-        joined = [t if t is None or start is None else t.flatten(start) for t, start in zip(args, starts, strict=False)]
+        described = zip(args, self._op.tensors.values(), strict=False)
+        whole = [t.expand_as(args[0]) if spec.broadcasts and t is not None else t for t, spec in described]
+        joined = [t if t is None or start is None else t.flatten(start) for t, start in zip(whole, starts, strict=True)]
         return self._each_output(call(*joined, *args[len(joined) :], -1), lambda t: t.view_as(args[0]), lambda t: t)
 
     def _each_output(self, results: Any, row: Any, per_row: Any) -> Any:
@@ -107,17 +109,17 @@ class NamedAxes:
     def _joined(self, args: Sequence[Any], dims: list[int], together: list[int], why: str) -> list[Any]:
         """The tensors with `dims` as one axis. That is a view unless those axes lie apart in memory."""
         joined, shape = [], args[0].shape
-        for name, extent, tensor in zip(self._names, self._extents, args[: len(self._names)], strict=True):
-            if isinstance(tensor, Tensor) and extent != "per_row":
+        for (name, spec), tensor in zip(self._op.tensors.items(), args[: len(self._names)], strict=True):
+            if isinstance(tensor, Tensor) and (extent := spec.extent) != "per_row":
                 # Joining would hide shapes that differ.
-                if not layout.same_shape(
-                    tensor.shape, expected := [shape[d] for d in dims] if extent == "column" else shape
-                ):
-                    shapes = f"{tuple(tensor.shape)}, but {why} it must have {tuple(expected)}"
+                if not fits(spec, tensor.shape, expected := [shape[d] for d in dims] if extent == "column" else shape):
+                    relation = "broadcast to" if spec.broadcasts else "have"
+                    shapes = f"{tuple(tensor.shape)}, but {why} it must {relation} {tuple(expected)}"
                     raise InputError(f"{self._name}: {name} has the shape {shapes}")
                 if extent == "column":
                     tensor = _whole_along(tensor, range(tensor.dim())).flatten()
                 else:
+                    tensor = tensor.expand(shape) if spec.broadcasts else tensor
                     tensor = _whole_along(tensor, dims).movedim(dims, together).flatten(together[0], together[-1])
             joined.append(tensor)
         return joined

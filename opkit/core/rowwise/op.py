@@ -18,7 +18,7 @@ from opkit.core.folder.source import Source
 from opkit.core.op import Op
 from opkit.core.rowwise import axes, kernels
 from opkit.core.rowwise.planner import RowwisePlanner
-from opkit.core.rowwise.rule import AlongRows
+from opkit.core.rowwise.rule import AlongRows, is_whole_row
 from opkit.core.rowwise.workloads import default_workloads
 from opkit.errors import InputTypeError
 
@@ -126,12 +126,14 @@ def _spread(grad: Tensor, spec: Spec, scalars: Scalars) -> Tensor:
 
 def _problems(op: Declaration, ignores_order: bool) -> Iterator[str]:
     def all_rows(specs: Iterable[TensorSpec]) -> bool:
-        return all(spec.extent == "row" for spec in specs if spec.is_floating)
+        return all(is_whole_row(spec) for spec in specs if spec.is_floating)
 
     declared, first = {**op.tensors, **op.results}, next(iter(op.tensors.values()))
     for name, spec in declared.items():
         if not math.isfinite(spec.default or 0):
             yield f"the default of {name} must be finite"
+        if spec.broadcasts and (spec.extent != "row" or name not in list(op.tensors)[1:]):
+            yield f"{name} cannot broadcast: only a row() input after the first can"
     if first.extent != "row" or first.optional:
         yield "the first tensor must be a row() that is not optional"
     gradients = [f"grad_{name}" for name in (*op.tensors, *op.outputs)]
@@ -143,6 +145,6 @@ def _problems(op: Declaration, ignores_order: bool) -> Iterator[str]:
         if alias.source in op.tensors and declared[name].extent != declared[alias.source].extent:
             yield f"same_gradient pairs {name} and {alias.source}, whose roles differ"
     # Any one incoming or wanted gradient may be all that backward has beside what was saved.
-    saves_a_row = any(declared[name].extent == "row" and not declared[name].optional for name in op.saves)
+    saves_a_row = any(is_whole_row(declared[name]) and not declared[name].optional for name in op.saves)
     if not (saves_a_row or all_rows(op.tensors.values()) or all_rows(op.outputs.values())):
-        yield "saves must name a row() that is not optional, to tell backward the shape"
+        yield "saves must name a row() that is not optional and does not broadcast, to tell backward the shape"

@@ -16,11 +16,11 @@ from opkit.core.declare.dtypes import DTYPES, IMMEDIATE
 from opkit.core.kernel import abi
 from opkit.core.kernel.geometry import ceil_div, next_power_of_two
 from opkit.core.kernel.planner import Planner, zeros_plan
-from opkit.core.rowwise import kernels, mapping
+from opkit.core.rowwise import kernels, mapping, reductions
+from opkit.core.rowwise.broadcasts import with_whole_rows
 from opkit.core.rowwise.operands import Operands, allocate
 from opkit.core.rowwise.passes import LOOPS, Group, Pass, make_passes
 from opkit.core.rowwise.rule import Rows
-from opkit.errors import FolderError
 
 
 class RowwisePlanner(Planner):
@@ -28,16 +28,22 @@ class RowwisePlanner(Planner):
         super().__init__(declaration)
         source = declaration.source
         source.symbol("FORWARD"), source.symbol("BACKWARD")
-        reductions = getattr(source.cuda, "REDUCTIONS", None)
-        if not (isinstance(reductions, tuple) and [type(n) for n in reductions] == [int, int] and min(reductions) >= 0):
-            raise FolderError(
-                f"{source.declared_at('REDUCTIONS')}: REDUCTIONS must say how many row reductions forward and "
-                "backward make, as in `REDUCTIONS = 1, 1`"
-            )
-        self._passes = make_passes(declaration, reductions)
+        self._written = reductions.written(source)
+        self._passes_by_options: dict[tuple[Any, ...], tuple[Pass, Pass]] = {}
+
+    def _passes(self, options: tuple[Any, ...]) -> tuple[Pass, Pass]:
+        """Made when a kernel is first needed, since counting the reductions takes a compiler."""
+        if options not in self._passes_by_options:
+            counts = self._written or reductions.counted(self.declaration, options)
+            self._passes_by_options[options] = make_passes(self.declaration, counts)
+        return self._passes_by_options[options]
+
+    def probes(self) -> list[Unit]:
+        op = self.declaration
+        return [] if self._written else [reductions.probe(op, options) for options in op.option_combinations()]
 
     def make_unit(self, *variant: Any) -> Unit:
-        return kernels.make_unit(self.declaration, self._passes, *variant)
+        return kernels.make_unit(self.declaration, self._passes(variant[-1]), *variant)
 
     def units(self) -> list[Unit]:
         op = self.declaration
@@ -53,7 +59,12 @@ class RowwisePlanner(Planner):
         count = prod(size for axis, size in enumerate(frame.shape) if axis != frame.dim)
         if count == 0:  # with no rows, only column sums have values
             return zeros_plan(frame.layouts(reads))
-        return _Launch(self, self._passes[direction == "BACKWARD"], device, frame, count, reads, scalars).run
+        one = self._passes(self.declaration.chosen_options(scalars))[direction == "BACKWARD"]
+
+        def launches(frame: Rows, reads: Tensors) -> Plan:
+            return _Launch(self, one, device, frame, count, reads, scalars).run
+
+        return with_whole_rows(self.declaration, direction, frame, reads, launches)
 
 
 def _choose_mapping(one: Pass, operands: Operands, count: int, multiprocessors: int) -> mapping.Mapping:

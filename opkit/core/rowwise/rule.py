@@ -1,5 +1,6 @@
 """The shape rule of row-wise ops. The last scalar is `dim`, and cpu_kernel.py sees the rows along the last axis."""
 
+import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -27,10 +28,21 @@ def checked_dim(op: str, dim: int, shape: Shape, rank: int) -> int:
     return int(dim) % rank
 
 
+def is_whole_row(spec: TensorSpec) -> bool:
+    return spec.extent == "row" and not spec.broadcasts
+
+
 def shape_of(spec: TensorSpec, shape: Shape, dim: int) -> tuple[int, ...]:
     if spec.extent == "row":
         return tuple(shape)
     return (shape[dim],) if spec.extent == "column" else (*shape[:dim], *shape[dim + 1 :])
+
+
+def fits(spec: TensorSpec, shape: Shape, expected: Shape) -> bool:
+    if not spec.broadcasts:
+        return layout.same_shape(shape, expected)
+    whole = layout.broadcast_shape([expected, shape])
+    return whole is not None and layout.same_shape(whole, expected)
 
 
 class Rows(Frame):
@@ -48,6 +60,11 @@ class Rows(Frame):
             "per_row": (*leading, 1),
         }
 
+    def with_results(self, results: Mapping[str, Spec | None]) -> "Rows":
+        other = copy.copy(self)
+        other.results = results
+        return other
+
     def _filled(self, extent: str | None, value: float) -> Tensor:
         """In the whole shape, so that a sum over it counts every column."""
         return torch.full((), value, dtype=compute_dtype(self.dtype), device=self.device).expand(self._seen[extent])
@@ -57,7 +74,7 @@ class Rows(Frame):
         if (tensor := super().argument(name, tensor)) is None:
             return self._filled(spec.extent, spec.default or 0.0 if name in self._op.tensors else 0.0)
         if spec.extent == "row":
-            return tensor.movedim(self.dim, -1)
+            return (tensor.expand(self.shape) if spec.broadcasts else tensor).movedim(self.dim, -1)
         return tensor.unsqueeze(-1) if spec.extent == "per_row" else tensor
 
     def result(self, name: str, value: Any, shape: Shape, reads: Tensors) -> Tensor:
@@ -78,6 +95,8 @@ class Rows(Frame):
         if extent == "column":
             return tensor.sum_to_size(shape)
         tensor = tensor.movedim(-1, self.dim) if extent == "row" else tensor.squeeze(-1)
+        if self._op.specs[name].broadcasts:
+            return tensor.sum_to_size(shape)
         return tensor if is_gradient else tensor.contiguous()
 
 
@@ -97,10 +116,11 @@ class AlongRows(ShapeRule):
             op.check_dtype(
                 name, tensor.dtype, FLOATS if spec.dtype is None else allowed_dtypes(spec.dtype, first.dtype)
             )
-            if not layout.same_shape(tensor.shape, expected := shape_of(spec, first.shape, dim)):
+            if not fits(spec, tensor.shape, expected := shape_of(spec, first.shape, dim)):
+                relation = "broadcast to" if spec.broadcasts else "have"
                 raise InputError(
                     f"{op.name}: {name} has the shape {tuple(tensor.shape)}, but with {next(iter(named))} of shape "
-                    f"{tuple(first.shape)} and dim={scalars[-1]} it must have {expected}"
+                    f"{tuple(first.shape)} and dim={scalars[-1]} it must {relation} {expected}"
                 )
         if self._least_width and first.shape[dim] < self._least_width:
             raise InputError(
@@ -117,7 +137,7 @@ class AlongRows(ShapeRule):
         op, results = self.declaration, gradient_specs(self.declaration, wanted)
         shapes = {name: t.shape for name, t in zip(op.backward_reads, reads, strict=True) if t is not None}
         shapes |= {name: spec[0] for name, spec in results.items() if spec}
-        shape = next(shape for name, shape in shapes.items() if op.specs[name].extent == "row")
+        shape = next(shape for name, shape in shapes.items() if is_whole_row(op.specs[name]))
         return Rows(op, shape, scalars[-1] % len(shape), next(grad for grad in reads if grad is not None), results)
 
     def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
@@ -128,18 +148,25 @@ class AlongRows(ShapeRule):
             "per_row": [axis for axis in range(rank) if axis != dim],
             "column": [None],
         }
+        specs = *self.declaration.tensors.values(), *self.declaration.results.values()
         return [
-            by_extent[spec.extent] for spec in (*self.declaration.tensors.values(), *self.declaration.results.values())
+            by_extent[spec.extent][rank - t.dim() if spec.broadcasts and t is not None else 0 :]
+            for spec, t in zip(specs, tensors, strict=True)
         ]
 
     def batched(
         self, returned: Sequence[str], size: int, tensors: Tensors, dims: Sequence[int | None], scalars: Scalars
     ) -> Sequence[Any] | None:
-        moved = []
+        moved: list[Any] = []
         for spec, tensor, dim in zip(self.declaration.tensors.values(), tensors, dims, strict=True):
             if spec.extent == "column" and dim is not None:  # each sample has weights of its own
                 return None
-            if tensor is not None and spec.extent != "column":
+            if spec.broadcasts:
+                if dim is not None:
+                    tensor = tensor.movedim(dim, 0)[(slice(None), *[None] * (moved[0].dim() - tensor.dim()))]
+                if tensor is not None and tensor.dim() + (dim is None) > moved[0].dim():
+                    return None  # the batch axis would hide that it has too many; a sample's call refuses it
+            elif tensor is not None and spec.extent != "column":
                 tensor = tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
             moved.append(tensor)
         return (
