@@ -17,6 +17,10 @@ class FormulaError(FolderError):
     """A formula does something from which opkit cannot make a kernel or a derivative."""
 
 
+class NoKernelError(FolderError):
+    """A custom op has a formula, but no op.cu or no cuda_kernel.py yet."""
+
+
 class BuildError(OpkitError):
     """An op.cu does not compile, or does not match its cuda_kernel.py."""
 

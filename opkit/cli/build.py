@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opkit.build import Artifact, Target, Unit, assemble, build, default_compiler, find_ptxas, write_prebuilt
 from opkit.build.toolchain import require_ptxas
-from opkit.errors import ToolchainError
+from opkit.errors import NoKernelError, ToolchainError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,15 @@ def run(args: argparse.Namespace) -> int:
     if args.assemble:
         require_ptxas()
     target = _target(args)
-    units = [unit for folder in folders for unit in folder.units(target.arch)]
+    units, status = [], 0
+    for folder in folders:
+        try:
+            units += folder.units(target.arch)
+        except NoKernelError as error:  # it stops no other op
+            print(f"opkit build: error: {error}", file=sys.stderr)
+            status = 1
+    if status and not units:
+        return status
     artifacts = build(dict.fromkeys(units), target, jobs=args.jobs, progress=_show_progress)
     reports = _assemble([each for each in artifacts if each.fresh or args.assemble or args.verbose], args)
     if args.verbose:
@@ -44,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"{fresh} compiled, {len(artifacts) - fresh} up to date, {len(reports)} assembled by ptxas ({archs})")
     if args.out is not None:
         print(f"Wrote {write_prebuilt(artifacts, args.out)}")
-    return 0
+    return status
 
 
 def _arch(text: str) -> int:

@@ -38,7 +38,7 @@ def _distance(value: Tensor, truth: Tensor) -> Tensor:
     """0 between like infinities or NaNs, and infinite between unlike ones."""
     value = value.detach().double()
     same = (value == truth) | (value.isnan() & truth.isnan())
-    return (value - truth).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+    return (value - truth.double()).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
 
 def hold_to_formula(

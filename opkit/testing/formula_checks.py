@@ -74,7 +74,7 @@ def finite_differences(trial: Trial) -> None:
                 (a - b).nan_to_num(0) if a.is_floating_point() else None for a, b in zip(above, below, strict=True)
             ]
             estimate = _dot(changes, grads) / (2 * step)
-            size = _dot([a.nan_to_num(0).abs() for a in above], [g if g is None else g.abs() for g in grads])
+            size = _dot([a.double().nan_to_num(0).abs() for a in above], [g if g is None else g.abs() for g in grads])
             rounding = 4 * torch.finfo(torch.float64).eps * size / step
             estimates.append(estimate.item())
             if (estimate - terms.sum()).abs() <= _DIFFERENCE_TOLERANCE * terms.abs().sum() + rounding:

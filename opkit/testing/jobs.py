@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from opkit.errors import (
     BuildError,
     FolderError,
+    NoKernelError,
     NotEmulatedError,
     OldGpuError,
     OpkitError,
@@ -37,6 +38,7 @@ class Answer:
     launches: int = 0
     skipped_kernel: bool = False
     coverage: Coverage | None = None
+    no_kernel: bool = False
     poisoned: bool = False  # this process can no longer use the GPU
 
 
@@ -64,10 +66,15 @@ def _open(path: Path) -> OpFolder:
     return open_folder(path.name if path.parent == BUILTIN_DIR and path.name in builtin_names() else path)
 
 
-def load(path: Path, announce: Announce) -> Answer:
+def load(path: Path, backend: str, announce: Announce) -> Answer:
+    from opkit.core.custom.planner import CustomPlanner
+
     announce(f"import opkit\nopkit.load({str(path)!r})")
     try:
-        _open(path)
+        if isinstance(planner := _open(path).op.planner, CustomPlanner):
+            planner.require_kernels()
+    except NoKernelError as error:
+        return Answer("passed" if backend == "reference" else "skipped", str(error), no_kernel=True)
     except Exception as error:
         return Answer("failed", _explain(error, path))
     return Answer("passed")

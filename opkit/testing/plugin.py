@@ -11,6 +11,7 @@ from opkit.testing.jobs import check_names
 from opkit.testing.results import ARCHS, BACKENDS, Result, posed
 from opkit.testing.runner import TIME_LIMIT_S, Runner, Settings, require_hypothesis
 
+_OTHER_FILES = ("cpu_kernel.py", "cuda_kernel.py", "op.cu")
 _RUNNER = pytest.StashKey[Runner]()
 _REPORTED = pytest.StashKey[dict[object, str]]()  # the test that first showed each mistake or skipped kernel
 
@@ -30,7 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[None, list[Any], list[Any]]:
     collectors = yield
     folder = file_path.parent
-    if file_path.name != "mod.py" or not any((folder / name).is_file() for name in ("op.cu", "cuda_kernel.py")):
+    if file_path.name != "mod.py" or not any((folder / name).is_file() for name in _OTHER_FILES):
         return collectors
     # pytest takes a file that is named on the command line for a test module, but these tests need a backend.
     collectors = [each for each in collectors if type(each) is not pytest.Module]
@@ -112,5 +113,7 @@ class KernelRunsItem(_OpItem):
             answer = _runner(self.config).prepare(self.folder, backend)
             if answer.status == "passed":
                 return
+            if answer.no_kernel:
+                pytest.fail(f"INCOMPLETE {answer.message}", pytrace=False)
             reasons.append(f"  {backend}: {answer.message}")
         pytest.fail("\n".join([f"INCOMPLETE {self.folder.name}: op.cu runs on no backend", *reasons]), pytrace=False)

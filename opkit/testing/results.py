@@ -77,6 +77,7 @@ class Result:
     seconds: float = 0.0
     skipped_kernel: bool = False  # it was skipped since a kernel cannot run there, which leaves the op incomplete
     coverage: Coverage | None = None
+    no_kernel: bool = False  # the op is a custom one with only a formula so far, which leaves it incomplete too
 
     @property
     def symptom(self) -> tuple[str, str]:
@@ -108,7 +109,7 @@ class OpReport:
     def status(self) -> Verdict:
         if any(result.status == "failed" for result in self.results):
             return "failed"
-        whole = self.kernel_backends and not any(result.skipped_kernel for result in self.results)
+        whole = self.kernel_backends and not any(result.skipped_kernel or result.no_kernel for result in self.results)
         return "passed" if whole else "incomplete"
 
     def __str__(self) -> str:
@@ -117,6 +118,8 @@ class OpReport:
             return f"{self.name}: FAILED ({checks})"
         if self.status == "incomplete":
             why = "a kernel was skipped" if self.kernel_backends else "op.cu ran on no backend"
+            if any(result.no_kernel for result in self.results):
+                why = "it has no kernel yet"
             return f"{self.name}: INCOMPLETE, {why} ({checks})"
         return f"{self.name}: passed, op.cu ran on {', '.join(self.kernel_backends)} ({checks})"
 

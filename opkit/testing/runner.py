@@ -84,10 +84,10 @@ class Runner:
     def prepare(self, path: Path, backend: str) -> Answer:
         """Load and build the op. This passes if its checks can run on the backend."""
         if (path, backend) not in self._prepared:
-            answer = self._call(path, backend, self._settings.time_limit, jobs.load)
+            answer = self._call(path, backend, self._settings.time_limit, jobs.load, backend)
             if answer.status == "passed" and unposed(backend) in EMULATED:
                 answer = _build_emulator()
-            if answer.status == "passed":
+            if answer.status == "passed" and not answer.no_kernel:
                 building = self._settings.deep, self._settings.builds_ahead
                 answer = self._call(path, backend, _SETUP_LIMIT_S, jobs.prepare, backend, *building)
             self._prepared[path, backend] = answer
@@ -98,6 +98,7 @@ class Runner:
             return Result(path.name, backend, check, "skipped", reason)
         self._take_output()
         answer, seconds, settings = self.prepare(path, backend), 0.0, self._settings
+        no_kernel = answer.no_kernel
         if answer.status == "passed":
             with gpu_slot() if check == _FILLS_THE_GPU else nullcontext():
                 start, arguments = time.monotonic(), (backend, check, settings.seed, settings.deep)
@@ -106,7 +107,7 @@ class Runner:
         elif answer.status == "failed":
             self._given_up[path, backend] = "the op does not load or build"
         printed = _last_lines(self._take_output()) if answer.status == "failed" else ""
-        reached = answer.skipped_kernel, answer.coverage
+        reached = answer.skipped_kernel, answer.coverage, no_kernel
         found = answer.status, answer.message, answer.case, answer.reproduce
         return Result(path.name, backend, check, *found, printed, answer.launches, seconds, *reached)
 

@@ -52,7 +52,7 @@ def all_variants(op: Op) -> list[Compiled]:
         found = [
             Compiled(planner.unit(dtype, options, name), dtype, variant.sizes)
             for dtype, options in itertools.product(op.declaration.dtypes, op.declaration.option_combinations())
-            for name, variant in planner.kernels.variants(dtype).items()
+            for name, variant in planner.require_kernels().variants(dtype).items()
         ]
     else:
         dtypes = {precision.suffix: dtype for dtype, precision in abi.UNIFORM.items()} | {abi.MIXED.suffix: _DTYPES[0]}

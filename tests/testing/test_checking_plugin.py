@@ -79,7 +79,12 @@ def test_a_skipped_kernel_is_no_pass(tmp_path, folder, run_pytest, edit):
     newer = new_op("newer", tmp_path, "custom")
     with (newer / "cuda_kernel.py").open("a") as file:
         file.write("from opkit.core.custom import Variant\nvariants = lambda dtype: [Variant('', min_arch=80)]\n")
-    shown = run_pytest("--opkit-arch=75", *checks, "newer/mod.py::kernel_runs")
+    early = new_op("early", tmp_path, "custom")
+    for name in ("op.cu", "cuda_kernel.py"):
+        (early / name).unlink()
+    of_early = (f"early/mod.py::{name}" for name in ("reference-own", "emulator:75-own", "kernel_runs"))
+    shown = run_pytest("--opkit-arch=75", *checks, "newer/mod.py::kernel_runs", *of_early)
+    assert f"INCOMPLETE early has no kernel yet: {early} lacks cuda_kernel.py and op.cu" in shown
     assert "INCOMPLETE newer: op.cu runs on no backend" in shown and "needs compute_80" in shown
-    assert "2 failed, 1 skipped" in shown and "INCOMPLETE softclip: a kernel was skipped" in shown
+    assert "3 failed, 1 passed, 2 skipped" in shown and "INCOMPLETE softclip: a kernel was skipped" in shown
     assert "pmevent" in shown

@@ -10,6 +10,7 @@ from torch import Tensor
 from opkit.core.binding.operators import Binding
 from opkit.core.custom import sharding
 from opkit.core.custom.call import RESERVED_NAMES
+from opkit.core.custom.derived import derive_backward
 from opkit.core.custom.planner import CustomPlanner
 from opkit.core.custom.rule import ByLayouts
 from opkit.core.custom.signature import Signature, SizeRule
@@ -112,6 +113,8 @@ class Custom(Op):
         if problem := next(self._problems(declaration, independent), None):
             raise source.mistake(problem)
         rule = ByLayouts(declaration, self.signature, reads, tuple(independent), check)
+        if not hasattr(source.cpu, "backward"):
+            vars(source.cpu)["backward"] = derive_backward(declaration, rule.backward_takes)
         super().__init__(rule, CustomPlanner(declaration), baseline, workloads)
         name = f"{self.name}_with_statistics"
         self._with_statistics = Binding(self.runner, name, list(declaration.results)) if statistics else None

@@ -17,7 +17,7 @@ from opkit.core.declare.declaration import Declaration, Plan, Scalars, Tensors
 from opkit.core.declare.dtypes import dtype_names
 from opkit.core.declare.layout import ALIGNMENT, Layout, strides_like
 from opkit.core.kernel.planner import Planner, zeros_plan
-from opkit.errors import InputTypeError, UsageError
+from opkit.errors import InputTypeError, NoKernelError, UsageError
 
 
 class CustomPlanner(Planner):
@@ -25,22 +25,33 @@ class CustomPlanner(Planner):
 
     def __init__(self, declaration: Declaration) -> None:
         super().__init__(declaration)
-        self.kernels = Kernels(declaration.source, ["forward"] if declaration.delegate else ["forward", "backward"])
+        source, directions = declaration.source, ["forward"] if declaration.delegate else ["forward", "backward"]
+        self._kernels = Kernels(source, [] if "cuda_kernel.py" in source.missing else directions)
         self._gpus: dict[object, Gpu] = {}
+
+    def require_kernels(self) -> Kernels:
+        """Every build and every plan starts here, so none gets past a folder that has no kernel."""
+        op = self.declaration
+        if missing := op.source.missing:
+            raise NoKernelError(
+                f"{op.name} has no kernel yet: {op.source.folder} lacks {' and '.join(missing)}. For now, "
+                'use CPU tensors without the emulator, or run the formula `with opkit.backend("reference"):`'
+            )
+        return self._kernels
 
     def settings(self) -> tuple[Any, ...]:
         return tf32_allowed(), torch.are_deterministic_algorithms_enabled()
 
     def make_unit(self, *variant: Any) -> Unit:
         dtype, options, name = variant
-        return self.kernels.unit(dtype, self.declaration.choices, options, name)
+        return self.require_kernels().unit(dtype, self.declaration.choices, options, name)
 
     def units(self) -> list[Unit]:
         return [
             self.unit(dtype, options, name)
             for dtype in self.declaration.dtypes
             for options in self.declaration.option_combinations()
-            for name, variant in self.kernels.variants(dtype).items()
+            for name, variant in self.require_kernels().variants(dtype).items()
             if variant.in_default_build
         ]
 
@@ -83,7 +94,7 @@ class CustomPlanner(Planner):
         return run
 
     def _gpu(self, device: Device, frame: Resolved, scalars: Scalars) -> Gpu:
-        op = self.declaration
+        op, kernels = self.declaration, self.require_kernels()
         if frame.dtype not in op.dtypes:
             raise InputTypeError(
                 f"{op.name}: there is no kernel for {frame.dtype}; use {dtype_names(op.dtypes)}, "
@@ -91,7 +102,7 @@ class CustomPlanner(Planner):
             )
         key = device, frame.device, frame.dtype, op.chosen_options(scalars)
         if key not in self._gpus:
-            self._gpus[key] = Gpu(self, self.kernels, *key)
+            self._gpus[key] = Gpu(self, kernels, *key)
         return self._gpus[key]
 
 

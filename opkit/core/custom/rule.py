@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opkit.core.custom import sharding
+from opkit.core.custom.derived import DerivedBackward
 from opkit.core.custom.signature import Signature, Sizes
 from opkit.core.declare import layout
 from opkit.core.declare.declaration import Declaration, Scalars, Spec, Tensors, Wanted
@@ -52,10 +53,10 @@ class Resolved(Frame):
             raise FolderError(f"{self.op.source.cpu.__file__}: forward gave {found} as {name}, whose shape is {shape}")
         if value is None:
             return torch.zeros(shape, dtype=self.dtype, device=self.device)
-        if isinstance(value, Tensor) and layout.same_shape(
-            layout.broadcast_shape([value.shape, shape]) or (-1,), value.shape
-        ):
-            return value.sum_to_size(shape)
+        joint = layout.broadcast_shape([value.shape, shape]) if isinstance(value, Tensor) else None
+        if joint is not None and layout.same_shape(joint, value.shape):
+            summed: Tensor = value.sum_to_size(shape)
+            return summed
         raise FolderError(
             f"{self.op.source.folder}: backward gave {found} as the gradient of {name.removeprefix('grad_')}, "
             f"whose shape is {tuple(shape)}"
@@ -97,6 +98,9 @@ class ByLayouts(ShapeRule):
         resolved = self._resolved(given, scalars, next(iter(present.values())).device)
         resolved.results = gradient_specs(op, wanted)
         return resolved
+
+    def narrowed(self, backward: Callable[..., Any], reads: Tensors, wanted: Wanted) -> Callable[..., Any]:
+        return backward.narrowed(reads, wanted) if isinstance(backward, DerivedBackward) else backward
 
     def _resolved(self, given: Mapping[str, Spec], scalars: Scalars, device: torch.device) -> Resolved:
         op, signature, named = (

@@ -1,7 +1,7 @@
 """The first half of a family: the shapes of an op's results, and how its tensors look to cpu_kernel.py."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,10 @@ class ShapeRule(ABC):
 
     @abstractmethod
     def backward(self, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Frame: ...
+
+    def narrowed(self, backward: Callable[..., Any], reads: Tensors, wanted: Wanted) -> Callable[..., Any]:
+        """cpu_kernel.py's backward, or one that leaves out what this call does not need."""
+        return backward
 
     @abstractmethod
     def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:

@@ -30,7 +30,8 @@ class Formula:
     def gradients(self, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Gradients:
         frame = self._rule.backward(reads, wanted, scalars)
         arguments = self._arguments(self._rule.backward_takes, self._declaration.backward_reads, frame, reads, scalars)
-        return self._run(self._rule.backward_name, self._backward, arguments, frame, reads)
+        function = self._rule.narrowed(self._backward, reads, wanted)
+        return self._run(self._rule.backward_name, function, arguments, frame, reads)
 
     def differentiable_gradients(self, chosen: Backend, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Gradients:
         """By the other ops that mod.py's `backward=` calls, or without one by the formula."""
