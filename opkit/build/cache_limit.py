@@ -20,7 +20,7 @@ _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _SAFE_SECONDS = 3600
 _REPEAT_SECONDS = 60  # marking a file and measuring the cache are each done at most this often
 _FILL = 0.9  # of the limit, after a trim. With no room left, every build would need another.
-_NAME = re.compile(r".+-[0-9a-f]{32}\.(entry|ptx|cubin|so|txt|cu)")
+_NAME = re.compile(r".+-[0-9a-f]{32}\.(entry|ptx|cubin|so|txt)")
 
 Files = dict[Path, os.stat_result]
 
