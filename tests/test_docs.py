@@ -73,6 +73,15 @@ def test_a_whole_op(page, name, tensors, empty_folder):
         assert torch.autograd.gradcheck(function, (*inputs, 2.0))
 
 
+def test_the_op_with_several_outputs(empty_folder):
+    follow((ROOT / "docs/families.md").read_text(), "opkit new")
+    polar, inputs = opkit.load("polar"), torch.tensor([[1.0, 2.0], [0.5, -3.0]], dtype=torch.float64).requires_grad_()
+    for backend in ("reference", "emulator"):
+        with opkit.backend(backend):
+            torch.testing.assert_close(torch.complex(*polar(*inputs)), torch.polar(*inputs))
+            assert torch.autograd.gradcheck(lambda both: polar(*both), inputs)
+
+
 def test_bringing_in_an_existing_kernel(empty_folder):
     assert follow((ROOT / "docs/existing-kernels.md").read_text(), "opkit new") == 6
     x, grad = torch.randn(5, 2).T.requires_grad_(), torch.randn(2, 5)
