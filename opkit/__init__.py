@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "backend": "opkit.backends.selection",
     "debug": "opkit.backends.debugging",
+    "fuse": "opkit.core.fuse",
     "load": "opkit.core.discovery",
     "register_all": "opkit.core.discovery",
     "OpkitError": "opkit.errors",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -12,6 +12,8 @@ from torch.autograd import forward_ad, profiler
 from torch.nn import Module, Parameter
 
 from opkit.errors import OpkitError
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _moved(path: str) -> OpkitError:
@@ -77,6 +79,11 @@ _pop_mode = private("_C._pop_torch_dispatch_stack")
 _function_modes = private("_C._is_torch_function_mode_enabled")
 _legacy_batched = private("_C._functorch.is_legacy_batchedtensor")
 _unpack_dual = private("_unpack_dual")
+_make_dual = private("_make_dual")
+_allow_single_level = private("_C._functorch.set_single_level_autograd_function_allowed")
+_single_level_allowed = private("_C._functorch.get_single_level_autograd_function_allowed")
+_forward_grad_enabled = private("_C._is_fwd_grad_enabled")
+_with_forward_grad = private("autograd.forward_ad._set_fwd_grad_enabled")
 private("autograd.forward_ad._current_level")
 private("autograd.profiler._is_profiler_enabled")
 private("Tensor._base")
@@ -132,9 +139,13 @@ def exporting_by_flags() -> Callable[[], bool]:
         tracer = private_module("_dynamo.symbolic_convert").InstructionTranslator.current_tx()
         return bool(torch.compiler._is_exporting_flag or tracer.output.export)
 
-    # Dynamo then calls it in place of tracing it. torch.compiler.assume_constant_result would import Dynamo.
-    is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return is_exporting
+    return constant_to_dynamo(is_exporting)
+
+
+def constant_to_dynamo(function: F) -> F:
+    """Dynamo then calls it in place of tracing it. torch.compiler.assume_constant_result would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def raw_stream_getter() -> Any:
@@ -261,6 +272,41 @@ def call_key(
 def _autocast_state() -> tuple[Any, ...]:
     on, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
     return on("cuda") and dtype("cuda"), on("cpu") and dtype("cpu")
+
+
+def run_eagerly(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether these hold values now, under torch.func or not, and no tracer records what is done with them."""
+    return not (dispatch_mode_count() or jit_tracing()) and all(
+        t is None or (type(t) in (Tensor, Parameter) and not _legacy_batched(t)) for t in tensors
+    )
+
+
+def primal_and_tangent(tensor: Tensor | None) -> tuple[Any, Any]:
+    return (tensor, None) if tensor is None or not in_forward_mode() else _unpack_dual(tensor, 0)
+
+
+def with_tangent(primal: Tensor, tangent: Tensor) -> Any:
+    return _make_dual(primal, tangent, 0)
+
+
+@contextmanager
+def node_at_one_level() -> Iterator[Callable[..., Any]]:
+    """Lets a node be recorded at the present level of torch.func alone.
+
+    A node's forward runs with both kinds of gradient off, which the outer levels need. So this gives a function that
+    calls another with them as they were.
+    """
+    allowed, forward_grad = _single_level_allowed(), _forward_grad_enabled()
+
+    def as_outside(function: Callable[..., Any], *args: Any) -> Any:
+        with torch.enable_grad(), _with_forward_grad(forward_grad):
+            return function(*args)
+
+    _allow_single_level(True)
+    try:
+        yield as_outside
+    finally:
+        _allow_single_level(allowed)
 
 
 def is_transformed(tensors: Iterable[Tensor | None], *, traced: bool = False) -> bool:

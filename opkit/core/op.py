@@ -13,12 +13,15 @@ from opkit.backends.selection import chosen
 from opkit.backends.torch_private import any_autocast, call_key, nobody_watches
 from opkit.backends.torch_versions import is_exporting
 from opkit.core.binding.autograd import PlainCall
+from opkit.core.binding.higher import Higher
 from opkit.core.binding.operators import Binding
 from opkit.core.declare.declaration import Tensors, as_returned
 from opkit.core.declare.domains import as_number
 from opkit.core.declare.gradients import wanted_gradients
 from opkit.core.declare.rule import ShapeRule
 from opkit.core.declare.workload import Workload
+from opkit.core.graph.formulas import Formulas
+from opkit.core.graph.orders import MakeOp, Orders
 from opkit.core.kernel.planner import Planner
 from opkit.core.recent import Recent
 from opkit.core.runner import Runner
@@ -89,6 +92,10 @@ class Op:
         # What is made in inference mode cannot be saved for a later backward.
         unfit = key is None or debugging.on or (torch.is_inference_mode_enabled() and torch.is_grad_enabled())
         return call if unfit else self.calls.keep(key, call)
+
+    def derive_with(self, formulas: Formulas, make_op: MakeOp) -> None:
+        """Run higher orders on the kernels of ops that `make_op` makes."""
+        self.binding.higher = Higher(self.binding, Orders(formulas, make_op))
 
     def formula(self, *args: Any) -> Any:
         """The outputs by cpu_kernel.py, on the inputs' device, differentiable to any order."""

@@ -22,6 +22,7 @@ class Passes(Protocol):
     runner: Runner
     returned: Sequence[str]
     record: Callable[..., Any]  # `apply` of a Node that has the op's name
+    higher: Any  # a Higher, for the families whose derivatives opkit can generate
 
     def forward(self, backend: Backend, tensors: Tensors, scalars: Scalars) -> list[Tensor]: ...
 
@@ -30,6 +31,8 @@ class Passes(Protocol):
 
 class Call:
     """All that a node knows of its call, but for the tensors."""
+
+    always_differentiable = False
 
     def __init__(self, passes: Passes, backend: Backend, tensors: Tensors, wanted: Wanted, scalars: Scalars) -> None:
         self.passes, self.backend, self.wanted, self.scalars = passes, backend, wanted, scalars
@@ -47,12 +50,16 @@ class Call:
             return [None] * len(self.wanted)
         routing = Routing(self.declaration, grads, self.wanted, self.scalars)
         compute: Callable[..., Gradients] = self.passes.backward
-        if torch.is_grad_enabled() or (not is_dynamo_compiling() and is_transformed(reads)):
-            compute = runner.formula.differentiable_gradients
+        if torch.is_grad_enabled() or self.always_differentiable or (not is_dynamo_compiling() and is_transformed(reads)):
+            compute = self._differentiable
         elif not is_dynamo_compiling() and nobody_watches(reads):
             compute = runner.backward
         wanted = routing.computed
         return routing.completed(compute(self.backend, reads, wanted, self.scalars) if any(wanted) else wanted, grads)
+
+    def _differentiable(self, *call: Any) -> Gradients:
+        higher = None if is_dynamo_compiling() else self.passes.higher
+        return (higher and higher.gradients(*call)) or self.passes.runner.formula.differentiable_gradients(*call)
 
 
 class PlainCall(Call):

@@ -1,8 +1,8 @@
 """An op's operators, and its rules for autograd, torch.func, autocast and tracing.
 
 `torch.library.custom_op` is not enough: it gives zeros under forward mode, and torch.func refuses it. So opkit has
-its own kernel at the Autograd key. That runs the plain formula whenever a transform must see inside the op, and
-otherwise records one autograd node whose backward is the fused kernel.
+its own kernel at the Autograd key. That records one autograd node whose backward is the fused kernel. Where a
+transform must see inside the op, it runs derived ops (higher.py), or else the plain formula.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,6 +45,7 @@ class Binding:
         self.declaration = op = runner.declaration
         self.record = torch_private.bare_apply.__get__(None, type(name, (Node,), {}))
         self.superseded = False  # the folder has been edited and loaded again, and `public` runs that version
+        self.higher: Any = None
         self.on_trace: list[Callable[[], None]] = []
 
         tensors = [f"Tensor{'?' if spec.optional else ''} {own}" for own, spec in op.tensors.items()]
@@ -142,6 +143,9 @@ class Binding:
             return self._on_shards(*args)
         self._meet_flop_counters()
         if torch_private.is_transformed(tensors, traced=called is self.pinned) or tools.exports_onnx():
+            on_kernels = self.higher and called is self.public and self.higher.transformed(backend, tensors, scalars)
+            if isinstance(on_kernels, Tensor | tuple):
+                return on_kernels
             registry.tag_compile_cache()
             return self._formula(tensors, scalars)
         if wanted := wanted_gradients(tensors):

@@ -17,10 +17,12 @@ from opkit.core.declare.layout import same_shape
 from opkit.core.declare.tensors import shaped
 from opkit.core.declare.workload import Workload
 from opkit.core.elementwise import workloads as bench_rows
-from opkit.core.elementwise.kernels import most_axes
+from opkit.core.elementwise.kernels import fits, most_axes
 from opkit.core.elementwise.planner import ElementwisePlanner
 from opkit.core.elementwise.rule import NUMBERS, Broadcasting, BroadcastingToOutputs, device_among
 from opkit.core.folder.source import Source
+from opkit.core.graph.formulas import Formulas
+from opkit.core.graph.orders import Specs
 from opkit.core.op import Op
 
 Saves = Literal["inputs", "output", "nothing"] | Mapping[str, Sequence[str]]
@@ -48,7 +50,7 @@ class Elementwise(Op):
 
     def __init__(
         self,
-        file: str | os.PathLike[str],
+        file: str | os.PathLike[str] | Source,
         tensors: Mapping[str, Reals],
         scalars: Mapping[str, Domain] | None = None,
         *,
@@ -84,9 +86,11 @@ class Elementwise(Op):
                 "are too many tensors for the 4 KB of a kernel's parameters; split the op"
             )
         self.keep_kernel, self._names_outputs = keep_kernel, outputs is not None
+        (formulas := Formulas(declaration, gives_slopes=outputs is None, gates=gates)).complete()
         rule = BroadcastingToOutputs(declaration) if self._names_outputs else Broadcasting(declaration, gates)
         super().__init__(rule, ElementwisePlanner(declaration, gates, self._names_outputs), baseline, workloads)
         self.binding.on_trace.append(Fusion(self.binding, keep_kernel).offer)
+        self.derive_with(formulas, _derived)
 
     if TYPE_CHECKING:
 
@@ -109,6 +113,12 @@ class Elementwise(Op):
         return self._workloads or bench_rows.default_workloads(self.declaration, self, function, self._names_outputs)
 
     rows = staticmethod(bench_rows.rows)
+
+
+def _derived(source: Source, tensors: Specs, scalars: Mapping[str, Domain], outputs: Specs) -> Elementwise | None:
+    if not fits(len(tensors), len(outputs), len(scalars)):
+        return None
+    return Elementwise(source, dict.fromkeys(tensors, Reals()), scalars, outputs=list(outputs))
 
 
 def _problem(tensors: Mapping[str, Reals], saves: Saves) -> str | None:

@@ -18,6 +18,7 @@ _KEYWORDS = (
 )
 _RESERVED = frozenset((*_KEYWORDS.split(), "T", "e", "v", "row", "opkit", "variant", "Row", "Values", "fabs", "rint"))
 _RESERVED |= {name for name, primitive in PRIMITIVES.items() if primitive.cxx.startswith(f"{name}(")}
+IN_FORMULA_HEADER = "sign", "log_sigmoid", "log_add_exp", "floor_divide", "power"
 _MOST_SUMS = 4  # in one reduction
 
 

@@ -57,24 +57,31 @@ class _Python(Block):
 
 
 def function(
-    name: str, parameters: Mapping[str, str], graphs: Sequence[tuple[Mapping[str, Any], Graph]], row: str | None = None
+    name: str,
+    parameters: Mapping[str, str],
+    graphs: Sequence[tuple[Mapping[str, Any], Graph]],
+    row: str | None = None,
+    numbers: bool = False,
 ) -> str:
     """`parameters` has each one's annotation. Each graph comes with the options that choose it.
 
-    `row` names a tensor that tells the width, where that is no parameter.
+    `row` names a tensor that tells the width, where that is no parameter. With `numbers` a result may be a number.
     """
-    like = identifier(next(each for each, kind in parameters.items() if kind == "Tensor"))
+    tensors = [identifier(each) for each, kind in parameters.items() if kind == "Tensor"]
+    like = tensors[0] if tensors else "torch.zeros((), dtype=torch.float64)"
     body: list[str] = []
     for index, (options, graph) in enumerate(graphs):
         known = {WIDTH: f"{identifier(row)}.shape[-1]"} if row else {}
         block = _Python(Names(graph.names, {*_RESERVED, *map(identifier, parameters)}), known)
         block.like = like
-        results = map(block.as_tensor, graph.results, block.write(graph.results))
+        results = block.write(graph.results)
+        results = results if numbers else list(map(block.as_tensor, graph.results, results))
         lines = [*block.lines, f"return {', '.join(results)}"]
         condition = " and ".join(f"{identifier(key)} == {value!r}".replace("'", '"') for key, value in options.items())
         body += [f"if {condition}:", *indented(lines, 4)] if index + 1 < len(graphs) else lines
-    count = len(graphs[0][1].results)
-    returns = "Tensor" if count == 1 else f"tuple[{', '.join(['Tensor'] * count)}]"
+    found = zip(*(graph.results for _, graph in graphs), strict=True)
+    kinds = ["Tensor | float" if numbers and any(map(_is_number, each)) else "Tensor" for each in found]
+    returns = kinds[0] if len(kinds) == 1 else f"tuple[{', '.join(kinds)}]"
     signature = ", ".join(f"{identifier(each)}: {kind}" for each, kind in parameters.items())
     return "\n".join([f"def {name}({signature}) -> {returns}:", *indented(body, 4), ""])
 

@@ -71,5 +71,5 @@ def _result(value: Any, tracing: Tracing, function: Callable[..., Any], numbers:
 
 
 def _definition(function: Callable[..., Any]) -> str:
-    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+    code = getattr(getattr(function, "origin", function), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)

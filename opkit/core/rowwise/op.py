@@ -15,6 +15,8 @@ from opkit.core.declare.gradients import same_gradients
 from opkit.core.declare.tensors import TensorSpec, row, shaped
 from opkit.core.declare.workload import Workload
 from opkit.core.folder.source import Source
+from opkit.core.graph.formulas import Formulas
+from opkit.core.graph.orders import Specs
 from opkit.core.op import Op
 from opkit.core.rowwise import axes, kernels
 from opkit.core.rowwise.planner import RowwisePlanner
@@ -45,7 +47,7 @@ class Rowwise(Op):
 
     def __init__(
         self,
-        file: str | os.PathLike[str],
+        file: str | os.PathLike[str] | Source,
         tensors: Mapping[str, TensorSpec],
         scalars: Mapping[str, Domain] | None = None,
         *,
@@ -84,8 +86,10 @@ class Rowwise(Op):
         )
         if problem := next(_problems(declaration, ignores_order), None):
             raise source.mistake(problem)
+        (formulas := Formulas(declaration)).complete()
         self.least_width, self._axes = least_width, axes.NamedAxes(declaration, ignores_order)
         super().__init__(AlongRows(declaration, least_width), RowwisePlanner(declaration), baseline, workloads)
+        self.derive_with(formulas, _derived)
 
     def along(
         self,
@@ -118,6 +122,11 @@ class Rowwise(Op):
 
     def workloads(self, function: Callable[..., Any]) -> Sequence[Workload]:
         return self._workloads or default_workloads(self)
+
+
+def _derived(source: Source, tensors: Specs, scalars: Mapping[str, Domain], outputs: Specs) -> Rowwise | None:
+    # The strides of more would not fit a kernel's parameters.
+    return Rowwise(source, tensors, scalars, outputs=outputs) if 2 * len(tensors) + len(outputs) <= 60 else None
 
 
 def _spread(grad: Tensor, spec: Spec, scalars: Scalars) -> Tensor:

@@ -7,11 +7,11 @@ from opkit.kernels.native import is_narrow
 
 def forward(x: Tensor, correction: float) -> tuple[Tensor, Tensor]:
     mean = x.mean(-1, keepdim=True)
-    return (x - mean).square().sum(-1, keepdim=True) / max(x.shape[-1] - correction, 0), mean
+    return (x - mean).square().sum(-1, keepdim=True) / torch.sym_max(x.shape[-1] - correction, 0), mean
 
 
 def backward(grad_y: Tensor, x: Tensor, correction: float) -> Tensor:
-    return 2 * grad_y / max(x.shape[-1] - correction, 0) * (x - x.mean(-1, keepdim=True))
+    return 2 * grad_y / torch.sym_max(x.shape[-1] - correction, 0) * (x - x.mean(-1, keepdim=True))
 
 
 def native_forward(x: Tensor, correction: float, dim: int) -> Any:

@@ -1,0 +1,236 @@
+"""`opkit.fuse`: an op from a plain function."""
+
+import functools
+import inspect
+import itertools
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from opkit.backends.torch_private import constant_to_dynamo
+from opkit.core.declare import layout
+from opkit.core.declare.domains import as_number, reals
+from opkit.core.declare.tensors import column, per_row, row
+from opkit.core.elementwise import Elementwise
+from opkit.core.folder.source import Unfiled, is_op_name
+from opkit.core.graph import cuda, nodes, python
+from opkit.core.graph.tracing import Graph, trace
+from opkit.core.rowwise import Rowwise
+from opkit.core.rowwise.kernels import RESERVED
+from opkit.errors import InputError, InputTypeError, UsageError
+
+# What an argument is. None, a bool or a string stands for itself, as a 1-tuple: each value has a kernel of its own.
+Kind = str | tuple[Any]
+_ROLES = {"row": row, "column": column, "per_row": per_row}
+_NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
+
+_fused: "WeakValueDictionary[int, Fused]" = WeakValueDictionary()
+_serials = itertools.count()
+
+
+class Variant(NamedTuple):
+    """The op for one kind of call."""
+
+    op: Any
+    graph: Graph
+    tensors: tuple[int, ...]  # the positions of its arguments among the function's
+    scalars: tuple[int, ...]
+
+
+def fuse(function: Callable[..., Any]) -> "Fused":
+    """Make an op of a function of tensors, which then runs as one kernel in each direction.
+
+    Tensor arguments broadcast, and numbers build no new kernel. The function may reduce along the last axis, and may
+    return several tensors.
+
+    >>> @fuse
+    ... def snake(x, alpha=1.0):
+    ...     return x + torch.sin(alpha * x) ** 2 / alpha
+    >>> snake(torch.zeros(2))
+    tensor([0., 0.])
+    """
+    return Fused(function)
+
+
+class Fused:
+    __wrapped__: Callable[..., Any]
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not inspect.isfunction(function):
+            raise UsageError(f"opkit.fuse takes a function, not {type(function).__name__}")
+        functools.update_wrapper(self, function)
+        self.parameters = inspect.signature(function).parameters
+        self.name = function.__name__ if is_op_name(function.__name__) else "fused"
+        if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in self.parameters.values()):
+            raise UsageError(f"{self.name}: a fused function must name each argument, with no *args or **kwargs")
+        self._in_order = _binder(function)
+        self._serial = next(_serials)
+        self.variants: dict[tuple[Kind, ...], Variant] = {}
+        _fused[self._serial] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = [each if isinstance(each, Tensor) else as_number(each) for each in self._in_order(*args, **kwargs)]
+        kinds = tuple([self._kind(each) for each in given])
+        variant = self._variant_for(kinds)
+        if variant.op is None:
+            return self._along_rows(given, kinds, variant)
+        results = variant.op(*[given[i] for i in variant.tensors], *[given[i] for i in variant.scalars])
+        return (results,) if variant.graph.is_tuple and isinstance(results, Tensor) else results
+
+    def _kind(self, value: Any) -> Kind:
+        if isinstance(value, Tensor):
+            return "tensor"
+        if value is None or isinstance(value, (bool, str)):
+            return (value,)
+        if isinstance(value, _NUMBERS):
+            return "number"
+        raise InputTypeError(f"{self.name}: an argument must be a tensor, number, bool, string or None, not {type(value).__name__}")
+
+    def _variant_for(self, kinds: tuple[Kind, ...]) -> Variant:
+        variant: Variant = getattr(self, _attribute_with(self._serial, kinds)) if is_dynamo_compiling() else self.variant(kinds)
+        return variant
+
+    def _along_rows(self, given: list[Any], kinds: tuple[Kind, ...], traced: Variant) -> Any:
+        """Each tensor gets the role that its shape allows."""
+        tensors = [given[i] for i in traced.tensors]
+        if not (shape := layout.broadcast_shape([t.shape for t in tensors])):
+            shapes = ", ".join([str(tuple(t.shape)) for t in tensors])
+            raise InputError(f"{self.name}: the shapes must broadcast to at least one axis, but are {shapes}")
+        roles = [_role(t, shape) for t in tensors]
+        if "row" not in roles:
+            roles[0] = "row"
+        remaining = iter(roles)
+        variant = self._variant_for(tuple([next(remaining) if kind == "tensor" else kind for kind in kinds]))
+        by_position = dict(zip(traced.tensors, roles, strict=True))
+        first, *others = [_in_role(given[i], by_position[i], shape) for i in variant.tensors]
+        results = variant.op(first.to(layout.promoted_dtype(tensors)), *others, *[given[i] for i in variant.scalars], -1)
+        results = results if isinstance(results, tuple) else (results,)
+        graph = variant.graph
+        shaped = [t if graph.wide[i] or graph.squeezed[i] else t.unsqueeze(-1) for i, t in enumerate(results)]
+        return tuple(shaped) if graph.is_tuple else shaped[0]
+
+    def variant(self, kinds: tuple[Kind, ...] | None = None) -> Variant:
+        """By default, that for tensors of one shape and the other arguments' defaults."""
+        if kinds is None:
+            kinds = tuple(map(self._usual_kind, self.parameters.values()))
+            if self.variant(kinds).op is None:
+                kinds = tuple("row" if kind == "tensor" else kind for kind in kinds)
+        if (known := self.variants.get(kinds)) is None:
+            known = self.variants.setdefault(kinds, self._build(kinds))
+        return known
+
+    def _usual_kind(self, parameter: inspect.Parameter) -> Kind:
+        if parameter.default is not parameter.empty:
+            return self._kind(parameter.default)
+        return "number" if parameter.annotation in (float, int, "float", "int") else "tensor"
+
+    @property
+    def source(self) -> str:
+        """The CUDA that opkit has written for it."""
+        text: str = self.variant().op.source.generated["op.cu"]
+        return text
+
+    def _build(self, kinds: tuple[Kind, ...]) -> Variant:
+        """Where the function reduces and the tensors have no roles yet, the variant has no op."""
+        names = _op_names(list(self.parameters))
+        tensors = [i for i, kind in enumerate(kinds) if kind == "tensor" or kind in _ROLES]
+        scalars = [i for i, kind in enumerate(kinds) if kind == "number"]
+        if not tensors:
+            raise InputTypeError(f"{self.name}: at least one argument must be a tensor")
+        if "row" in kinds:  # the first tensor of a row-wise op gives the shape
+            tensors.insert(0, tensors.pop(tensors.index(kinds.index("row"))))
+        leaves = [nodes.tensor(names[i], kinds[i] != "per_row") for i in tensors] + [nodes.scalar(names[i]) for i in scalars]
+        call = self._by_position(kinds, [*tensors, *scalars])
+        graph = trace(call, leaves, along_rows=True)
+        if graph.uses_rows and "row" not in kinds:
+            return Variant(None, graph, tuple(tensors), tuple(scalars))
+
+        def forward(*values: Any) -> Any:
+            results = call(*values) if graph.is_tuple else [call(*values)]
+            return [t.unsqueeze(-1) if squeezed else t for t, squeezed in zip(results, graph.squeezed, strict=True)]
+
+        parameters = {names[i]: "Tensor" for i in tensors} | {names[i]: "float" for i in scalars}
+        identity = f"{self.name} {kinds} {python.function('forward', parameters, [({}, graph)], names[tensors[0]])}"
+        source = Unfiled(self.name, forward, identity, self.__wrapped__.__code__.co_filename)
+        outputs = _op_names([*names, *(f"y{i + 1}" if len(graph.results) > 1 else "y" for i in range(len(graph.results)))])[len(names) :]
+        numbers = {names[i]: reals() for i in scalars}
+        op: Any
+        if "row" in kinds:
+            roles = {name: row() if wide else per_row() for name, wide in zip(outputs, graph.wide, strict=True)}
+            op = Rowwise(source, {names[i]: _ROLES[str(kinds[i])]() for i in tensors}, numbers, outputs=roles)
+        else:
+            op = Elementwise(source, {names[i]: reals() for i in tensors}, numbers, outputs=outputs)
+        return Variant(op, graph, tuple(tensors), tuple(scalars))
+
+    def _by_position(self, kinds: Sequence[Kind], positions: Sequence[int]) -> Callable[..., Any]:
+        """The function, taking only the arguments at `positions`."""
+        function, parameters = self.__wrapped__, list(self.parameters.values())
+        count = sum(each.kind != each.KEYWORD_ONLY for each in parameters)
+
+        def call(*values: Any) -> Any:
+            given = [kind[0] for kind in kinds]
+            for position, value in zip(positions, values, strict=True):
+                given[position] = value
+            return function(*given[:count], **{parameters[i].name: given[i] for i in range(count, len(given))})
+
+        call.origin = function  # type: ignore[attr-defined]
+        return call
+
+    def __reduce__(self) -> Any:
+        """By name, as a function is. If that name is the plain function's, it is fused again."""
+        named = functools.reduce(lambda owner, part: getattr(owner, part, None), self.__qualname__.split("."), sys.modules.get(self.__module__))
+        return (fuse, (self.__wrapped__,)) if named is self.__wrapped__ else self.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<fused function {self.__qualname__}>"
+
+
+@constant_to_dynamo
+def _attribute_with(serial: int, kinds: tuple[Kind, ...]) -> str:
+    """Builds a variant outside Dynamo's trace, which then finds it as an attribute: its view of a dict would be old."""
+    fused = _fused[serial]
+    variant = fused.variant(kinds)
+    setattr(fused, name := f"_variant_{list(fused.variants).index(kinds)}", variant)
+    return name
+
+
+def _binder(function: Any) -> Callable[..., tuple[Any, ...]]:
+    """Takes the function's arguments, and gives them all in order. `Signature.bind` would cost more than a launch."""
+    signature = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty, default=each.empty) for each in signature.parameters.values()]
+    binder: Any = eval(f"lambda {str(inspect.Signature(bare))[1:-1]}: ({''.join(f'{each.name}, ' for each in bare)})", {"__name__": __name__})
+    given = [each for each in signature.parameters.values() if each.default is not each.empty]
+    binder.__defaults__ = tuple(each.default for each in given if each.kind != each.KEYWORD_ONLY)
+    binder.__kwdefaults__ = {each.name: each.default for each in given if each.kind == each.KEYWORD_ONLY}
+    binder.__qualname__ = function.__qualname__
+    return binder  # type: ignore[no-any-return]
+
+
+def _op_names(wished: Sequence[str]) -> list[str]:
+    """Distinct names that an op may have, and C++ too."""
+    names: list[str] = []
+    for name in wished:
+        name = re.sub(r"^(?=grad_|[^A-Za-z])", "a", re.sub(r"\W", "_", name, flags=re.ASCII))
+        while name in names or name in RESERVED or cuda.identifier(name) != name or python.identifier(name) != name:
+            name += "_"
+        names.append(name)
+    return names
+
+
+def _role(tensor: Tensor, shape: Sequence[int]) -> str:
+    if (not tensor.dim() or tensor.shape[-1] == 1) and shape[-1] != 1:
+        return "per_row"
+    return "column" if tensor.dim() == 1 < len(shape) else "row"
+
+
+def _in_role(tensor: Tensor, role: str, shape: Sequence[int]) -> Tensor:
+    if role == "per_row":
+        return tensor.expand(*shape[:-1], 1).squeeze(-1)
+    return tensor if role == "column" or layout.same_shape(tensor.shape, shape) else tensor.expand(shape)

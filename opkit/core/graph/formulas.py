@@ -1,0 +1,179 @@
+"""The graphs of a declared op's cpu_kernel.py, and the parts of its folder that follow from them."""
+
+import inspect
+import linecache
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from opkit.core.declare.declaration import Declaration
+from opkit.core.declare.domains import Choice, Integers
+from opkit.core.graph import cuda, nodes, python
+from opkit.core.graph.derivatives import gradients
+from opkit.core.graph.nodes import ONE, WIDTH, Node, ordered, tensors_in
+from opkit.core.graph.tracing import Graph, trace
+from opkit.core.graph.writing import indented
+from opkit.core.kernel import abi
+from opkit.errors import FormulaError
+
+Options = Mapping[str, Any]  # a value for each `one_of` scalar
+Rename = Callable[[str], str]
+
+
+class Formulas:
+    """For an element-wise or row-wise op. With `gives_slopes`, its cpu_kernel.py has `derivative` for `backward`."""
+
+    def __init__(self, declaration: Declaration, gives_slopes: bool = False, gates: bool = False) -> None:
+        self.op, self.source, self.gives_slopes, self.gates = declaration, declaration.source, gives_slopes, gates
+        self.along_rows = declaration.family == "rowwise"
+        self.scalars = {name: domain for name, domain in declaration.scalars.items() if not self.along_rows or name != "dim"}
+        self.backward_name = "derivative" if gives_slopes else "backward"
+        self.backward_reads = [*([] if gives_slopes else declaration.incoming), *declaration.saves]
+        self.all_options = [dict(zip(declaration.choices, each, strict=True)) for each in declaration.option_combinations()]
+
+    def is_wide(self, name: str) -> bool:
+        return self.op.specs[name].extent != "per_row" or not self.along_rows
+
+    def leaf(self, name: str, rename: Rename = str) -> Node:
+        if name in self.scalars:
+            return nodes.scalar(rename(name))
+        if not self.op.specs[name].is_floating:
+            raise FormulaError(f"{self.source.cpu.__file__}: {name} holds integers, and opkit traces only floats")
+        return nodes.tensor(rename(name), self.is_wide(name))
+
+    def forward(self, options: Options, rename: Rename = str) -> Graph:
+        """The outputs, and then the statistics."""
+        for name in self.op.outputs:
+            self.leaf(name)
+        return self._traced("forward", [*self.op.tensors, *self.scalars], list(self.op.results), options, rename)
+
+    def backward(self, options: Options, rename: Rename = str) -> Graph:
+        """For each input its gradient, or with `gives_slopes` its partial derivative."""
+        names = [*self.backward_reads, *self.scalars]
+        function = self.source.cpu_function(self.backward_name)
+        if self.along_rows and "width" in inspect.signature(function).parameters:
+            names.append("width")
+        return self._traced(self.backward_name, names, list(self.op.tensors), options, rename)
+
+    def _traced(self, what: str, names: Sequence[str], results: list[str], options: Options, rename: Rename) -> Graph:
+        special = {**options, "width": WIDTH} if self.along_rows else options
+        arguments = [special[name] if name in special else self.leaf(name, rename) for name in names]
+        graph = trace(self.source.cpu_function(what, names), arguments, self.along_rows, numbers=what != "forward")
+        where = f"{self.source.cpu.__file__}: {what}"
+        if len(graph.results) != len(results):
+            raise FormulaError(f"{where} must return one value for each of {results}, but it returned {len(graph.results)}")
+        for name, wide, squeezed in zip(results, graph.wide, graph.squeezed, strict=True):
+            if squeezed or (wide and not self.is_wide(name)):
+                raise FormulaError(f"{where} must give {name} one value for each row, reduced with keepdim=True")
+        if not self.along_rows and any(node.op == "rounded" for node in ordered(graph.results)):
+            raise FormulaError(f"{where}: opkit generates `rounded` only in a row-wise op")
+        return graph
+
+    def complete(self) -> None:
+        """Give the source a derivative and a kernel where its author has not."""
+        source = self.source
+        if not hasattr(source.cpu, self.backward_name):
+            text = source.generated["cpu_kernel.py"] = self._derivative_text()
+            setattr(source.cpu, self.backward_name, compiled(text, self.backward_name, f"{source.name}-{source.digest}"))
+        if "op.cu" in source.missing:
+            source.generated["op.cu"] = self._kernel_text()
+
+    def _derived(self, options: Options) -> Graph:
+        op, forward = self.op, self.forward(options)
+        seeds = [ONE] if self.gives_slopes else [self.leaf(name) for name in op.incoming]
+        outputs, wide = forward.results[: len(op.outputs)], [self.is_wide(name) for name in op.outputs]
+        found = gradients(outputs, seeds, [self.leaf(name) for name in op.tensors], wide)
+        for name, gradient in zip(op.tensors, found, strict=True):
+            kept = {*op.incoming, *(op.needs[name] if op.needs else op.saves)}
+            if lacking := sorted(set(tensors_in([gradient])) - kept):
+                raise self.source.mistake(
+                    f"the derived gradient of {name} reads {' and '.join(lacking)}, which saves= leaves out; "
+                    f"save the inputs, or write {self.backward_name}() in cpu_kernel.py"
+                )
+        return Graph(tuple(found), forward.names)
+
+    def _derivative_text(self) -> str:
+        graphs = [(options, self._derived(options)) for options in self.all_options]
+        parameters = dict.fromkeys(self.backward_reads, "Tensor")
+        parameters |= {name: type(domain.example).__name__ for name, domain in self.scalars.items()}
+        if any(WIDTH in ordered(graph.results) for _, graph in graphs):
+            parameters["width"] = "int"
+        return python.function(self.backward_name, parameters, graphs, numbers=not self.along_rows)
+
+    def _kernel_text(self) -> str:
+        functions = self._row_functions() if self.along_rows else self._elementwise_functions()
+        text, family = "\n\n".join("\n".join(indented(lines, 2)) for lines in functions), self.op.family
+        headers = [family, *["formula"] * any(f"opkit::{name}(" in text for name in cuda.IN_FORMULA_HEADER)]
+        symbols = ", ".join(map(self.source.symbol, ("FORWARD", "BACKWARD")))
+        includes = "".join(f"#include <opkit/{header}.cuh>\n" for header in sorted(headers))
+        return f"{includes}\nstruct Op {{\n{text}\n}};\n\nOPKIT_{family.upper()}(Op, {symbols})\n"
+
+    def _integers(self) -> list[str]:
+        return [name for name, domain in self.scalars.items() if isinstance(domain, Integers)]
+
+    def _elementwise_functions(self) -> list[list[str]]:
+        numbers, functions = [name for name, domain in self.scalars.items() if not isinstance(domain, Choice)], []
+        for name, reads, graph_for, several in (
+            ("f", list(self.op.tensors), self.forward, "opkit::values"),
+            ("df" if self.gives_slopes else "backward", self.backward_reads, self.backward, "opkit::partials"),
+        ):
+            names, integers = [*reads, *numbers], self._integers()
+            graphs = [cuda.for_kernel(graph_for(options)) for options in self.all_options]
+            body = self._by_option([cuda.elementwise_body(graph, names, integers, several) for graph in graphs])
+            parameters = ", ".join(f"{'long long' if n in integers else 'T'} {cuda.identifier(n)}" for n in names)
+            result = "T" if len(graphs[0].results) == 1 else "auto"
+            functions.append(_function(f"template <class T> __device__ static {result} {name}({parameters})", body))
+        return functions
+
+    def _row_functions(self) -> list[list[str]]:
+        op, integers, forwards, backwards = self.op, self._integers(), [], []
+        for options in self.all_options:
+            forward = self.forward(options)
+            kept = zip(op.statistics, forward.results[len(op.outputs) :], strict=True)
+            known = {node: self.leaf(name) for name, node in kept if node.args}
+            forwards.append(cuda.RowBody(cuda.for_kernel(forward), self._targets(op.results), integers))
+            backward = cuda.for_kernel(self.backward(options), known)
+            backwards.append(cuda.RowBody(backward, self._targets(f"grad_{name}" for name in op.tensors), integers))
+        counts = [max(body.reductions for body in bodies) for bodies in (forwards, backwards)]
+        self.source.cuda.REDUCTIONS = tuple(counts)  # type: ignore[attr-defined]
+        functions = [["using T = opkit::config::Real;"]]
+        for name, bodies, count in zip(("forward", "backward"), (forwards, backwards), counts, strict=True):
+            idle = "row.sum([](auto) { return 0; });  // every option must make as many reductions"
+            lines = self._by_option([[idle] * (count - body.reductions) + body.lines for body in bodies])
+            head = f"template <class Row, class Values> __device__ static void {name}(Row& row, Values& v)"
+            functions.append(_function(head, lines))
+        return functions
+
+    def _targets(self, names: Any) -> list[str]:
+        return [f"{'e' if self.is_wide(name) else 'v'}.{name}" for name in names]
+
+    def _by_option(self, bodies: Sequence[list[str]]) -> list[str]:
+        if all(body == bodies[0] for body in bodies):
+            return bodies[0]
+        lines = []
+        for index, (options, body) in enumerate(zip(self.all_options, bodies, strict=True)):
+            condition = " && ".join(map(_variant_test, options, options.values()))
+            test = f"if constexpr ({condition}) " if index + 1 < len(bodies) else ""
+            lines += [f"{'} else ' * bool(index)}{test}{{", *indented(body, 2)]
+        return [*lines, "}"]
+
+
+def _variant_test(name: str, value: object) -> str:
+    if isinstance(value, str):
+        return f"variant::{name}_{abi.identifier(value)}"
+    return f"variant::{name} == {str(value).lower()}"
+
+
+def _function(head: str, body: Sequence[str]) -> list[str]:
+    if len(body) == 1 and len(head) + len(body[0]) < 112:
+        return [f"{head} {{ {body[0]} }}"]
+    return [f"{head} {{", *indented(body, 2), "}"]
+
+
+def compiled(text: str, name: str, label: str) -> Callable[..., Any]:
+    """The function `name` of generated Python, whose lines tracebacks can show."""
+    text, path = "\n".join([*python.imports(text), text]), f"<{name} of {label}>"
+    linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
+    names: dict[str, Any] = {"__name__": label}
+    exec(compile(text, path, "exec"), names)
+    function: Callable[..., Any] = names[name]
+    return function
