@@ -20,7 +20,7 @@ class Divided(NamedTuple):
     by: Node
 
 
-Slope = Operand | Gated | Divided | None
+Slope = Node | float | Gated | Divided | None
 
 
 class Primitive(NamedTuple):
