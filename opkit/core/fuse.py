@@ -91,10 +91,14 @@ class Fused:
             return (value,)
         if isinstance(value, _NUMBERS):
             return "number"
-        raise InputTypeError(f"{self.name}: an argument must be a tensor, number, bool, string or None, not {type(value).__name__}")
+        raise InputTypeError(
+            f"{self.name}: an argument must be a tensor, number, bool, string or None, not {type(value).__name__}"
+        )
 
     def _variant_for(self, kinds: tuple[Kind, ...]) -> Variant:
-        variant: Variant = getattr(self, _attribute_with(self._serial, kinds)) if is_dynamo_compiling() else self.variant(kinds)
+        variant: Variant = (
+            getattr(self, _attribute_with(self._serial, kinds)) if is_dynamo_compiling() else self.variant(kinds)
+        )
         return variant
 
     def _along_rows(self, given: list[Any], kinds: tuple[Kind, ...], traced: Variant) -> Any:
@@ -110,7 +114,9 @@ class Fused:
         variant = self._variant_for(tuple([next(remaining) if kind == "tensor" else kind for kind in kinds]))
         by_position = dict(zip(traced.tensors, roles, strict=True))
         first, *others = [_in_role(given[i], by_position[i], shape) for i in variant.tensors]
-        results = variant.op(first.to(layout.promoted_dtype(tensors)), *others, *[given[i] for i in variant.scalars], -1)
+        results = variant.op(
+            first.to(layout.promoted_dtype(tensors)), *others, *[given[i] for i in variant.scalars], -1
+        )
         results = results if isinstance(results, tuple) else (results,)
         graph = variant.graph
         shaped = [t if graph.wide[i] or graph.squeezed[i] else t.unsqueeze(-1) for i, t in enumerate(results)]
@@ -146,7 +152,9 @@ class Fused:
             raise InputTypeError(f"{self.name}: at least one argument must be a tensor")
         if "row" in kinds:  # the first tensor of a row-wise op gives the shape
             tensors.insert(0, tensors.pop(tensors.index(kinds.index("row"))))
-        leaves = [nodes.tensor(names[i], kinds[i] != "per_row") for i in tensors] + [nodes.scalar(names[i]) for i in scalars]
+        leaves = [nodes.tensor(names[i], kinds[i] != "per_row") for i in tensors] + [
+            nodes.scalar(names[i]) for i in scalars
+        ]
         call = self._by_position(kinds, [*tensors, *scalars])
         graph = trace(call, leaves, along_rows=True)
         if graph.uses_rows and "row" not in kinds:
@@ -159,7 +167,9 @@ class Fused:
         parameters = {names[i]: "Tensor" for i in tensors} | {names[i]: "float" for i in scalars}
         identity = f"{self.name} {kinds} {python.function('forward', parameters, [({}, graph)], names[tensors[0]])}"
         source = Unfiled(self.name, forward, identity, self.__wrapped__.__code__.co_filename)
-        outputs = _op_names([*names, *(f"y{i + 1}" if len(graph.results) > 1 else "y" for i in range(len(graph.results)))])[len(names) :]
+        outputs = _op_names(
+            [*names, *(f"y{i + 1}" if len(graph.results) > 1 else "y" for i in range(len(graph.results)))]
+        )[len(names) :]
         numbers = {names[i]: reals() for i in scalars}
         op: Any
         if "row" in kinds:
@@ -185,7 +195,11 @@ class Fused:
 
     def __reduce__(self) -> Any:
         """By name, as a function is. If that name is the plain function's, it is fused again."""
-        named = functools.reduce(lambda owner, part: getattr(owner, part, None), self.__qualname__.split("."), sys.modules.get(self.__module__))
+        named = functools.reduce(
+            lambda owner, part: getattr(owner, part, None),
+            self.__qualname__.split("."),
+            sys.modules.get(self.__module__),
+        )
         return (fuse, (self.__wrapped__,)) if named is self.__wrapped__ else self.__qualname__
 
     def __repr__(self) -> str:
@@ -205,7 +219,10 @@ def _binder(function: Any) -> Callable[..., tuple[Any, ...]]:
     """Takes the function's arguments, and gives them all in order. `Signature.bind` would cost more than a launch."""
     signature = inspect.signature(function)
     bare = [each.replace(annotation=each.empty, default=each.empty) for each in signature.parameters.values()]
-    binder: Any = eval(f"lambda {str(inspect.Signature(bare))[1:-1]}: ({''.join(f'{each.name}, ' for each in bare)})", {"__name__": __name__})
+    binder: Any = eval(
+        f"lambda {str(inspect.Signature(bare))[1:-1]}: ({''.join(f'{each.name}, ' for each in bare)})",
+        {"__name__": __name__},
+    )
     given = [each for each in signature.parameters.values() if each.default is not each.empty]
     binder.__defaults__ = tuple(each.default for each in given if each.kind != each.KEYWORD_ONLY)
     binder.__kwdefaults__ = {each.name: each.default for each in given if each.kind == each.KEYWORD_ONLY}

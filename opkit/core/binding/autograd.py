@@ -50,7 +50,11 @@ class Call:
             return [None] * len(self.wanted)
         routing = Routing(self.declaration, grads, self.wanted, self.scalars)
         compute: Callable[..., Gradients] = self.passes.backward
-        if torch.is_grad_enabled() or self.always_differentiable or (not is_dynamo_compiling() and is_transformed(reads)):
+        if (
+            torch.is_grad_enabled()
+            or self.always_differentiable
+            or (not is_dynamo_compiling() and is_transformed(reads))
+        ):
             compute = self._differentiable
         elif not is_dynamo_compiling() and nobody_watches(reads):
             compute = runner.backward

@@ -61,10 +61,15 @@ class Higher:
             return None
         primals, moves = zip(*map(torch_private.primal_and_tangent, tensors), strict=True)
         if any(move is not None for move in moves):
+            # A backward within this dual level needs the tangents of what was saved, which only torch's nodes keep.
+            if wanted_gradients(tensors) or not torch_private.run_eagerly(moves):
+                return None
             if (derived := self.orders.forward_mode(moves, scalars)) is None:
                 return None
             primals = tuple(t if move is None else p for t, p, move in zip(tensors, primals, moves, strict=True))
-            results = _listed(derived.op.binding.public(*derived.tensors((*primals, *moves)), *derived.scalars(scalars)))
+            results = _listed(
+                derived.op.binding.public(*derived.tensors((*primals, *moves)), *derived.scalars(scalars))
+            )
             half = len(results) // 2
             return as_returned(list(map(torch_private.with_tangent, results[:half], results[half:])))
 
@@ -74,7 +79,10 @@ class Higher:
 
         if not (wanted := wanted_gradients(tensors)):
             return as_returned(below(tensors))
-        call, missing = _Transformed(self._passes, chosen, tensors, wanted, scalars), [None] * len(self._passes.runner.declaration.statistics)
+        call, missing = (
+            _Transformed(self._passes, chosen, tensors, wanted, scalars),
+            [None] * len(self._passes.runner.declaration.statistics),
+        )
         with torch_private.node_at_one_level() as as_outside:
             call.forward = lambda tensors: [*as_outside(below, tensors), *missing]
             return call.apply(tensors)
@@ -87,7 +95,10 @@ class _OfGradients(Call):
     specs: list[Any]
 
     def backward(self, reads: Tensors) -> Gradients:
-        grads = [None if grad is None else self.whole.spread(grad, spec) for grad, spec in zip(reads, self.specs, strict=False)]
+        grads = [
+            None if grad is None else self.whole.spread(grad, spec)
+            for grad, spec in zip(reads, self.specs, strict=False)
+        ]
         return super().backward((*grads, *reads[len(grads) :]))
 
 

@@ -35,12 +35,18 @@ class _Cxx(Block):
         if node.op == "constant":
             if math.isfinite(node.value):
                 return f"T({repr(node.value).removesuffix('.0') if node.value or math.copysign(1, node.value) > 0 else '-0.0'})"
-            return "opkit::not_a_number<T>()" if math.isnan(node.value) else f"{'-' * (node.value < 0)}opkit::infinity<T>()"
+            return (
+                "opkit::not_a_number<T>()"
+                if math.isnan(node.value)
+                else f"{'-' * (node.value < 0)}opkit::infinity<T>()"
+            )
         text = f"{'e' if node.varies else 'v'}.{node.value}" if self._in_row else identifier(node.value)
         return f"T({text})" if node is WIDTH or node.value in self._integers else text
 
     def expression(self, node: Node) -> str:
-        template = "opkit::stored_exp({})" if node.op == "exp" and self._in_row and node.varies else PRIMITIVES[node.op].cxx
+        template = (
+            "opkit::stored_exp({})" if node.op == "exp" and self._in_row and node.varies else PRIMITIVES[node.op].cxx
+        )
         if node.op == "pow" and node.args[1].has_tensor:  # torch has special cases only for a number as the exponent
             template = "pow({}, {})"
         return template.format(*self.operands(node, template))
@@ -65,7 +71,9 @@ def _exponentials_of(total: Node) -> Node | None:
 
 def for_kernel(graph: Graph, known: Mapping[Node, Node] | None = None) -> Graph:
     """Without `detach`, with each of `known` replaced, and with a product for each safe division by a row's value."""
-    plain = rewritten(graph.results, lambda old, new: (known or {}).get(old) or (new.args[0] if new.op == "detach" else new))
+    plain = rewritten(
+        graph.results, lambda old, new: (known or {}).get(old) or (new.args[0] if new.op == "detach" else new)
+    )
 
     def cheaper(old: Node, new: Node) -> Node:
         if new.op == "div" and new.varies and not new.args[1].varies and _has_safe_reciprocal(old.args[1]):
@@ -152,7 +160,12 @@ class RowBody:
         """What is the same for a whole row is worked out once, ahead of them."""
         fixed = [node for node in ordered(roots, lambda node: not node.varies) if node.args and not node.varies]
         known = dict(zip(fixed, self._outer.write(fixed, named=True), strict=True))
-        inner = _Cxx(self._names, {node: f"({text})" if " " in text and text[0] != "(" else text for node, text in known.items()}, True, self._integers)
+        inner = _Cxx(
+            self._names,
+            {node: f"({text})" if " " in text and text[0] != "(" else text for node, text in known.items()},
+            True,
+            self._integers,
+        )
         texts = inner.write(roots)
         return inner.lines, texts
 

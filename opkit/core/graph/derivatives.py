@@ -45,7 +45,9 @@ def _summed_over_row(share: _Share) -> _Share:
     return share._replace(value=make("sum", share.value))
 
 
-def gradients(outputs: Sequence[Node], seeds: Sequence[Node], inputs: Sequence[Node], wide: Sequence[bool]) -> list[Node]:
+def gradients(
+    outputs: Sequence[Node], seeds: Sequence[Node], inputs: Sequence[Node], wide: Sequence[bool]
+) -> list[Node]:
     """The gradient of each input, given that of each output. A `wide` output has a value for each column."""
     nodes, moving = ordered(outputs), set(inputs)
     for node in nodes:
@@ -68,7 +70,9 @@ def gradients(outputs: Sequence[Node], seeds: Sequence[Node], inputs: Sequence[N
     return [_joined(shares[each]).settled() if each in shares else ZERO for each in inputs]
 
 
-def tangents(outputs: Sequence[Node], inputs: Sequence[Node], moves: Sequence[Node], wide: Sequence[bool]) -> list[Node]:
+def tangents(
+    outputs: Sequence[Node], inputs: Sequence[Node], moves: Sequence[Node], wide: Sequence[bool]
+) -> list[Node]:
     """Forward mode. Gradients are linear in their seeds, so differentiating them by the seeds transposes them."""
     seeds = [tensor(f" seed {index}", is_wide) for index, is_wide in enumerate(wide)]
     return gradients(gradients(outputs, seeds, inputs, wide), moves, seeds, [each.varies for each in inputs])

@@ -25,10 +25,14 @@ class Formulas:
     def __init__(self, declaration: Declaration, gives_slopes: bool = False, gates: bool = False) -> None:
         self.op, self.source, self.gives_slopes, self.gates = declaration, declaration.source, gives_slopes, gates
         self.along_rows = declaration.family == "rowwise"
-        self.scalars = {name: domain for name, domain in declaration.scalars.items() if not self.along_rows or name != "dim"}
+        self.scalars = {
+            name: domain for name, domain in declaration.scalars.items() if not self.along_rows or name != "dim"
+        }
         self.backward_name = "derivative" if gives_slopes else "backward"
         self.backward_reads = [*([] if gives_slopes else declaration.incoming), *declaration.saves]
-        self.all_options = [dict(zip(declaration.choices, each, strict=True)) for each in declaration.option_combinations()]
+        self.all_options = [
+            dict(zip(declaration.choices, each, strict=True)) for each in declaration.option_combinations()
+        ]
 
     def is_wide(self, name: str) -> bool:
         return self.op.specs[name].extent != "per_row" or not self.along_rows
@@ -60,7 +64,9 @@ class Formulas:
         graph = trace(self.source.cpu_function(what, names), arguments, self.along_rows, numbers=what != "forward")
         where = f"{self.source.cpu.__file__}: {what}"
         if len(graph.results) != len(results):
-            raise FormulaError(f"{where} must return one value for each of {results}, but it returned {len(graph.results)}")
+            raise FormulaError(
+                f"{where} must return one value for each of {results}, but it returned {len(graph.results)}"
+            )
         for name, wide, squeezed in zip(results, graph.wide, graph.squeezed, strict=True):
             if squeezed or (wide and not self.is_wide(name)):
                 raise FormulaError(f"{where} must give {name} one value for each row, reduced with keepdim=True")
@@ -73,7 +79,9 @@ class Formulas:
         source = self.source
         if not hasattr(source.cpu, self.backward_name):
             text = source.generated["cpu_kernel.py"] = self._derivative_text()
-            setattr(source.cpu, self.backward_name, compiled(text, self.backward_name, f"{source.name}-{source.digest}"))
+            setattr(
+                source.cpu, self.backward_name, compiled(text, self.backward_name, f"{source.name}-{source.digest}")
+            )
         if "op.cu" in source.missing:
             source.generated["op.cu"] = self._kernel_text()
 

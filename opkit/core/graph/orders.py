@@ -56,7 +56,9 @@ class Whole:
 
     def spread(self, grad: Tensor, spec: TensorSpec) -> Tensor:
         grad = grad if compute_dtype(grad.dtype) == compute_dtype(self.dtype) else grad.to(self.dtype)
-        return grad.view(self._aligned(grad.shape, spec)).expand(self.shape) if self.is_summed(grad.shape, spec) else grad
+        return (
+            grad.view(self._aligned(grad.shape, spec)).expand(self.shape) if self.is_summed(grad.shape, spec) else grad
+        )
 
     def summed(self, terms: Tensor, shape: Sequence[int], spec: TensorSpec) -> Tensor:
         return terms.sum_to_size(self._aligned(shape, spec)).view(shape) if self.is_summed(shape, spec) else terms
@@ -81,7 +83,11 @@ class Orders:
     def apply_to(self, backend: Backend, tensors: Tensors) -> bool:
         """Whether the call runs kernels now. A tracer must record only public operators, and so gets the formula."""
         kinds = {t.device.type for t in tensors if t is not None}
-        return backend.runs_kernels and ("cuda" in kinds or (kinds == {"cpu"} and backend.emulates)) and run_eagerly(tensors)
+        return (
+            backend.runs_kernels
+            and ("cuda" in kinds or (kinds == {"cpu"} and backend.emulates))
+            and run_eagerly(tensors)
+        )
 
     def backward(self, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Derived | None:
         """The op from what backward reads to the wanted gradients."""
@@ -90,7 +96,9 @@ class Orders:
 
     def forward_mode(self, moves: Tensors, scalars: Scalars) -> Derived | None:
         """The op from the inputs and then their tangents to the outputs and then theirs."""
-        return self._cached(self._make_forward_mode, self._op.chosen_options(scalars), tuple(t is not None for t in moves))
+        return self._cached(
+            self._make_forward_mode, self._op.chosen_options(scalars), tuple(t is not None for t in moves)
+        )
 
     def _cached(self, build: Callable[..., Derived | None], options: tuple[Any, ...], *details: Any) -> Derived | None:
         if (key := (build.__name__, options, details)) not in self._known:
@@ -108,12 +116,18 @@ class Orders:
         if formulas.gives_slopes:
             grad = formulas.leaf(names[0], rename)
             finite = make("abs", grad) < torch.inf
-            results = tuple((where(make("ne", s, 0) | finite, grad, 0) if formulas.gates else grad) * s for s in results)
+            results = tuple(
+                (where(make("ne", s, 0) | finite, grad, 0) if formulas.gates else grad) * s for s in results
+            )
         # An absent gradient is zero. Another absent tensor has its default, or feeds no gradient that is needed.
         lost = {i for i, name in enumerate(names) if absent[i] and (i < len(op.outputs) or not op.specs[name].optional)}
         zeros = {formulas.leaf(names[index], rename) for index in lost}
         new = rewritten(results, lambda old, new: ZERO if old in zeros else new)
-        kept = [(new[node], spec) for node, spec, is_needed in zip(results, op.tensors.values(), needed, strict=True) if is_needed]
+        kept = [
+            (new[node], spec)
+            for node, spec, is_needed in zip(results, op.tensors.values(), needed, strict=True)
+            if is_needed
+        ]
         used = tensors_in(node for node, _ in kept)
         specs = {index: op.specs[name] for index, name in enumerate(names) if index not in lost}
         lead = next((i for i, spec in specs.items() if self._can_lead(spec)), None)
@@ -135,14 +149,26 @@ class Orders:
         specs = dict(enumerate(op.tensors.values())) | {index: op.tensors[name] for index, name in moved.items()}
         return self._define("forward_mode", specs, list(zip(results, [*op.outputs.values()] * 2, strict=True)))
 
-    def _define(self, kind: str, inputs: Mapping[int, TensorSpec], results: Sequence[tuple[Node, TensorSpec]]) -> Derived | None:
+    def _define(
+        self, kind: str, inputs: Mapping[int, TensorSpec], results: Sequence[tuple[Node, TensorSpec]]
+    ) -> Derived | None:
         op, along_rows = self._op, self._formulas.along_rows
         tensors = {f"t{index}": spec for index, spec in inputs.items()}
-        scalars = {self._numbers[n]: domain for n, domain in self._formulas.scalars.items() if not isinstance(domain, Choice)}
-        outputs = {f"r{i}": per_row() if along_rows and spec.extent == "per_row" else row() for i, (_, spec) in enumerate(results)}
+        scalars = {
+            self._numbers[n]: domain for n, domain in self._formulas.scalars.items() if not isinstance(domain, Choice)
+        }
+        outputs = {
+            f"r{i}": per_row() if along_rows and spec.extent == "per_row" else row()
+            for i, (_, spec) in enumerate(results)
+        }
         parameters = dict.fromkeys(tensors, "Tensor") | dict.fromkeys(scalars, "float")
         graph = Graph(tuple(node for node, _ in results))
         text, name = python.function("forward", parameters, [({}, graph)], next(iter(tensors))), f"{op.name}_{kind}"
-        source = Unfiled(name, compiled(text, "forward", name), f"{name} {text} {tensors} {scalars} {outputs}", str(op.source.cpu.__file__))
+        source = Unfiled(
+            name,
+            compiled(text, "forward", name),
+            f"{name} {text} {tensors} {scalars} {outputs}",
+            str(op.source.cpu.__file__),
+        )
         passed = [index for index, domain in enumerate(op.scalars.values()) if not isinstance(domain, Choice)]
         return (made := self._make_op(source, tensors, scalars, outputs)) and Derived(made, list(inputs), passed)

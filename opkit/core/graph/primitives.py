@@ -35,7 +35,9 @@ def _infix(sign: str, binds: int, slopes: Callable[..., tuple[Slope, ...]] | Non
     return Primitive(f"{{}} {sign} {{}}", f"{{}} {sign} {{}}", slopes, binds, takes_numbers=True)
 
 
-def _function(name: str, slopes: Callable[..., Slope | tuple[Slope, ...]] | None = None, cxx: str = "", count: int = 1) -> Primitive:
+def _function(
+    name: str, slopes: Callable[..., Slope | tuple[Slope, ...]] | None = None, cxx: str = "", count: int = 1
+) -> Primitive:
     arguments = ", ".join(["{}"] * count)
     return Primitive(f"torch.{name}({arguments})", f"{cxx or name}({arguments})", slopes)
 

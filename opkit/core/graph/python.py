@@ -17,7 +17,9 @@ def _is_number(node: Node) -> bool:
     """Whether Python holds it as a number. Python's own division and functions would raise where torch's do not."""
     if node.has_tensor:
         return False
-    plain = node.op in ("add", "sub", "mul", "neg") or (node.op == "div" and node.args[1].op == "constant" and node.args[1].value)
+    plain = node.op in ("add", "sub", "mul", "neg") or (
+        node.op == "div" and node.args[1].op == "constant" and node.args[1].value
+    )
     return not node.args or (bool(plain) and all(map(_is_number, node.args)))
 
 

@@ -30,14 +30,21 @@ class Graph:
 def trace(function: Callable[..., Any], arguments: Sequence[Any], along_rows: bool, numbers: bool = False) -> Graph:
     """Each Node among `arguments` becomes a traced value. With `numbers` a result may be a number, or None for 0."""
     graph, tracing = _run(function, arguments, Tracing(torch.float32, along_rows), numbers)
-    if tracing.read_dtype and _run(function, arguments, Tracing(torch.float64, along_rows), numbers)[0].results != graph.results:
+    if (
+        tracing.read_dtype
+        and _run(function, arguments, Tracing(torch.float64, along_rows), numbers)[0].results != graph.results
+    ):
         raise FormulaError(f"{_definition(function)}: it gives another formula for each dtype; pass that as a number")
     return graph
 
 
-def _run(function: Callable[..., Any], arguments: Sequence[Any], tracing: Tracing, numbers: bool) -> tuple[Graph, Tracing]:
+def _run(
+    function: Callable[..., Any], arguments: Sequence[Any], tracing: Tracing, numbers: bool
+) -> tuple[Graph, Tracing]:
     values = [
-        tracing.value(each, wide=each.varies, squeezed=False if each.has_tensor else None) if isinstance(each, Node) else each
+        tracing.value(each, wide=each.varies, squeezed=False if each.has_tensor else None)
+        if isinstance(each, Node)
+        else each
         for each in arguments
     ]
     try:

@@ -208,7 +208,11 @@ def _along_row(name: str, values: list[Value], args: Sequence[Any], options: dic
     keepdim = options.pop("keepdim", False)
     axes = options.pop("normalized_shape" if name in Row.NORMS else "dim", None)
     axes = axes if isinstance(axes, list | tuple) else [axes]
-    if len(axes) != 1 or input.squeezed is not False or not (name in Row.NORMS or (type(axes[0]) is int and axes[0] == -1)):
+    if (
+        len(axes) != 1
+        or input.squeezed is not False
+        or not (name in Row.NORMS or (type(axes[0]) is int and axes[0] == -1))
+    ):
         raise Refusal(_AXIS)
     node = _called(name, getattr(Row(WIDTH if input.wide else ONE), name), [input], options)
     if name in Row.REDUCING:

@@ -71,7 +71,9 @@ def _is_finite(input: Node) -> Node:
     return make("abs", input) < math.inf
 
 
-def _nan_to_num(input: Node, nan: Operand = 0, posinf: "Operand | None" = None, neginf: "Operand | None" = None) -> Node:
+def _nan_to_num(
+    input: Node, nan: Operand = 0, posinf: "Operand | None" = None, neginf: "Operand | None" = None
+) -> Node:
     if posinf is None or neginf is None:
         raise Refusal("nan_to_num needs posinf= and neginf=, whose defaults depend on the dtype")
     return where(_is_finite(input), input, where(input > 0, posinf, where(input < 0, neginf, nan)))
@@ -186,7 +188,14 @@ SYNONYMS = {
     **dict.fromkeys(("invert", "bitwise_not"), "logical_not"),
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     **{"rtruediv": "rdiv", "floordiv": "floor_divide", "mod": "remainder", "subtract": "sub", "negative": "neg"},
-    **{"absolute": "abs", "sgn": "sign", "clip": "clamp", "expit": "sigmoid", "sym_max": "maximum", "sym_min": "minimum"},
+    **{
+        "absolute": "abs",
+        "sgn": "sign",
+        "clip": "clamp",
+        "expit": "sigmoid",
+        "sym_max": "maximum",
+        "sym_min": "minimum",
+    },
 }
 
 
@@ -252,7 +261,9 @@ class Row:
     def normalize(self, input: Node, p: Any = 2, eps: Operand = 1e-12) -> Node:
         return input / _clamp(self.norm(input, p), eps)
 
-    def layer_norm(self, input: Node, weight: "Node | None" = None, bias: "Node | None" = None, eps: Operand = 1e-5) -> Node:
+    def layer_norm(
+        self, input: Node, weight: "Node | None" = None, bias: "Node | None" = None, eps: Operand = 1e-5
+    ) -> Node:
         normed = (input - make("mean", input)) * make("rsqrt", make("variance", input) + eps)
         return normed * (1 if weight is None else weight) + (0 if bias is None else bias)
 

@@ -61,7 +61,11 @@ class Block(ABC):
                 continue
             text, binds = self.expression(node), PRIMITIVES[node.op].binds
             is_root = node in roots
-            if uses[node] > 1 or (named and is_root) or (not is_root and (node in self.names.wished or len(text) > _LONGEST)):
+            if (
+                uses[node] > 1
+                or (named and is_root)
+                or (not is_root and (node in self.names.wished or len(text) > _LONGEST))
+            ):
                 self.lines.append(self.assignment(node, self.names.of(node), text))
                 text, binds = self.names.of(node), _ATOM
             self._texts[node] = text, binds
@@ -72,7 +76,11 @@ class Block(ABC):
         for index, arg in enumerate(node.args):
             text, own = self._texts[arg]
             # Nothing is regrouped, since floating-point arithmetic is not associative.
-            loose = own < binds + (index > 0 or binds < 5 or binds == 7) if binds < _ATOM else own < _ATOM and "}." in template
+            loose = (
+                own < binds + (index > 0 or binds < 5 or binds == 7)
+                if binds < _ATOM
+                else own < _ATOM and "}." in template
+            )
             texts.append(f"({text})" if loose else text)
         return texts
 

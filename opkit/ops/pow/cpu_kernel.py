@@ -5,7 +5,8 @@ from torch import Tensor
 
 from opkit.kernels.native import fits, is_narrow, scaled_product
 
-_SYMBOLS = (torch.SymFloat, torch.SymInt)  # torch's pow would fix these to their first values
+# torch's pow would fix a symbol to its first value. To opkit's own tracer, a number is a tensor.
+_SYMBOLS = (torch.SymFloat, torch.SymInt, Tensor)
 
 
 def forward(x: Tensor, exponent: float) -> Tensor:
