@@ -76,7 +76,7 @@ class Reader:
 
     def snapshot(self, unit: Unit) -> Snapshot:
         source = os.path.abspath(unit.source)
-        text = self._read(source) if unit.text is None else unit.text.encode()
+        text = self._read(source) if unit.text is None or source in _substitutes else unit.text.encode()
         if text is None:
             raise BuildError(f"{unit.op}: {source} does not exist")
         search = [str(INCLUDE_DIR), os.path.dirname(source)]

@@ -9,10 +9,18 @@ import os
 import sys
 from collections.abc import Sequence
 
-from opkit.cli import bench, build, check, doctor, list_ops, new
+from opkit.cli import bench, build, check, doctor, generate, list_ops, new
 from opkit.errors import OpkitError, UsageError
 
-COMMANDS = {"new": new, "build": build, "check": check, "list": list_ops, "bench": bench, "doctor": doctor}
+COMMANDS = {
+    "new": new,
+    "generate": generate,
+    "build": build,
+    "check": check,
+    "list": list_ops,
+    "bench": bench,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

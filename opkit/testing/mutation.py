@@ -10,6 +10,7 @@ from pathlib import Path
 
 from opkit.errors import OpkitError, UsageError
 from opkit.testing import mutation_jobs
+from opkit.testing.fused import StandIns
 from opkit.testing.mutation_jobs import Gauntlet
 from opkit.testing.mutation_results import TRIED, Mutant, MutatedOp, MutationReport
 from opkit.testing.mutation_slips import Slip, find_slips
@@ -58,9 +59,10 @@ def mutate(
     for name, count in (("mutants", mutants), ("jobs", jobs)):
         if count is not None and count < 1:
             raise UsageError(f"{name} must be at least 1, not {count}")
-    paths = list(dict.fromkeys(map(folder_of, ops)))
-    require_hypothesis()
     with ExitStack() as stack:
+        stand_ins = stack.enter_context(StandIns())
+        paths = list(dict.fromkeys(map(folder_of, stand_ins.in_place_of_fused(ops))))
+        require_hypothesis()
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opkit-mutants-")))
         count = min(jobs or usual_jobs(), mutants)
         runners = [stack.enter_context(closing(Runner(settings))) for _ in range(count)]
@@ -82,6 +84,7 @@ def mutate(
             for ended in as_completed([threads.submit(batch.serve, runner) for runner in runners]):
                 ended.result()
             found.append(MutatedOp(original, len(slips), batch.mutants))
+        stand_ins.keep = any(op.status == "failed" for op in found)
     return MutationReport(found, seed, deep, round(time.monotonic() - start, 3))
 
 

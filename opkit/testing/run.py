@@ -14,6 +14,7 @@ from typing import Any
 
 import opkit
 from opkit.errors import UsageError
+from opkit.testing.fused import StandIns
 from opkit.testing.results import BACKENDS, EMULATED, OpReport, Report, Result, posed, unposed
 from opkit.testing.runner import TIME_LIMIT_S, Runner, Settings, require_hypothesis
 
@@ -37,6 +38,8 @@ def check(
 ) -> Report:
     """Check ops in worker processes. Each is a built-in name, a folder or an op's function; none means all built in.
 
+    A fused function is checked as one op for its usual arguments, and one for each other kind of call that it has had.
+
     Args:
         seed: chooses the inputs.
         deep: tries many more of them.
@@ -53,12 +56,14 @@ def check(
         raise UsageError(f"the backends must be some of {', '.join(BACKENDS)}, not {list(backends)}")
     if jobs is not None and jobs < 1:
         raise UsageError(f"jobs must be at least 1, not {jobs}")
-    paths = list(dict.fromkeys(map(folder_of, ops or sorted(opkit._op_names()))))
-    require_hypothesis()
-    run = _Run(paths, posed([backend for backend in BACKENDS if backend in backends], arch), select, progress)
-    jobs = jobs or usual_jobs()
-    run.finish(replace(settings, builds_ahead=len(paths) < jobs and not select), jobs)
-    reports = [report for path in paths if (report := run.report(path)).results]
+    with StandIns() as stand_ins:
+        paths = list(dict.fromkeys(map(folder_of, stand_ins.in_place_of_fused(ops or sorted(opkit._op_names())))))
+        require_hypothesis()
+        run = _Run(paths, posed([backend for backend in BACKENDS if backend in backends], arch), select, progress)
+        jobs = jobs or usual_jobs()
+        run.finish(replace(settings, builds_ahead=len(paths) < jobs and not select), jobs)
+        reports = [report for path in paths if (report := run.report(path)).results]
+        stand_ins.keep = any(report.status == "failed" for report in reports)
     if not reports:
         raise UsageError(f"no check matches {select!r}")
     return Report(reports, seed, deep, round(time.monotonic() - start, 3))
@@ -74,7 +79,7 @@ def folder_of(op: Source) -> Path:
         with suppress(TypeError):  # it has no source file
             if (file := Path(inspect.getfile(inspect.unwrap(op)))).name == "mod.py":
                 return file.resolve().parent
-        raise UsageError(f"{op!r} is not an op's name, its folder or the function in its mod.py")
+        raise UsageError(f"{op!r} is not an op's name, its folder or the function in its mod.py, nor is it fused")
     if op in opkit._op_names():
         return _BUILTIN_DIR / op
     if (folder := Path(op).expanduser().resolve()).is_dir():

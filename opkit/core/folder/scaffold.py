@@ -2,6 +2,8 @@
 
 import keyword
 import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import opkit
@@ -26,6 +28,15 @@ def new_op(name: str, directory: Path, kind: str = _DEFAULT_KIND) -> Path:
     if kind not in kinds():
         raise UsageError(f"there is no {kind!r} template; the kinds are {', '.join(kinds())}")
     texts = {file: (_templates()[kind] / file).read_text("utf-8") for file in FILES}
+    with make_folder(
+        name, directory, {file: text.replace(PLACEHOLDER, name) for file, text in texts.items()}
+    ) as folder:
+        return folder
+
+
+@contextmanager
+def make_folder(name: str, directory: Path, texts: Mapping[str, str]) -> Iterator[Path]:
+    """Make directory/name with these files, and remove it again if the block fails."""
     folder = Path(directory).expanduser() / name
     _check_name(name, folder, texts["mod.py"])
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -35,11 +46,11 @@ def new_op(name: str, directory: Path, kind: str = _DEFAULT_KIND) -> Path:
         raise UsageError(f"the name {name!r} is taken: {folder} exists already") from None
     try:
         for file, text in texts.items():
-            (folder / file).write_text(text.replace(PLACEHOLDER, name), "utf-8")
+            (folder / file).write_text(text, "utf-8")
+        yield folder
     except BaseException:
         shutil.rmtree(folder)
         raise
-    return folder
 
 
 def _check_name(name: str, folder: Path, module_text: str) -> None:

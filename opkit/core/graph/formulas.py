@@ -7,7 +7,7 @@ from typing import Any
 
 from opkit.core.declare.declaration import Declaration
 from opkit.core.declare.domains import Choice, Integers
-from opkit.core.graph import cuda, nodes, python
+from opkit.core.graph import cuda, nodes, python, wrapping
 from opkit.core.graph.derivatives import gradients
 from opkit.core.graph.nodes import ONE, WIDTH, Node, ordered, tensors_in
 from opkit.core.graph.tracing import Graph, trace
@@ -78,12 +78,12 @@ class Formulas:
         """Give the source a derivative and a kernel where its author has not."""
         source = self.source
         if not hasattr(source.cpu, self.backward_name):
-            text = source.generated["cpu_kernel.py"] = self._derivative_text()
+            text = source.generated["cpu_kernel.py"] = wrapping.python(self._derivative_text())
             setattr(
                 source.cpu, self.backward_name, compiled(text, self.backward_name, f"{source.name}-{source.digest}")
             )
         if "op.cu" in source.missing:
-            source.generated["op.cu"] = self._kernel_text()
+            source.generated["op.cu"] = wrapping.cxx(self._kernel_text())
 
     def _derived(self, options: Options) -> Graph:
         op, forward = self.op, self.forward(options)

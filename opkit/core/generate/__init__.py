@@ -1,0 +1,1 @@
+"""Writes what opkit has derived from a formula into files."""
