@@ -11,6 +11,22 @@ inline void after_strong(Step& s, int lane, const Bytes& bytes, bool reads, bool
   if (bytes.cells) exchange_knowledge(s, lane, bytes.data, reads, stores);
 }
 
+// The usual load: every lane reads, within bounds, from one tensor that has no history to keep. Else it does nothing.
+template <class T> bool load_unwatched(Step& s, const Slot* targets, int count) {
+  const int lane = first_lane(s.mask);
+  const u64 size = count * sizeof(T), *bases = s.in(1), offset = s.operand(1).offset;
+  if (s.warp.twinned || s.op().space == Space::shared || window_of(bases[lane] + offset)) return false;
+  const Region& region = *in_global(s, lane, bases[lane] + offset, size, Access::read).region;
+  if (region.cells.get()) return false;
+  for (int each : Lanes{s.mask})
+    if (!holds(region.start, region.size, bases[each] + offset, size) || (bases[each] + offset) & (size - 1)) return false;
+  for (int each : Lanes{s.mask}) {
+    const Bytes bytes{reinterpret_cast<u8*>(bases[each] + offset)};
+    for (int i = 0; i < count; ++i) s.warp.registers[targets[i]].lane[each] = bytes.get<T>(i * sizeof(T)).value;
+  }
+  return true;
+}
+
 template <class T> void load(Step& s) {
   const Opcode& op = s.op();
   const int count = op.vector_size, size = count * sizeof(T);
@@ -23,6 +39,7 @@ template <class T> void load(Step& s) {
       return;
     }
   }
+  if (!op.strong && load_unwatched<T>(s, targets, count)) return;
   const Manner manner{op.strong ? Access::strong_read : Access::read};
   for (int lane : s.lanes()) {
     const Bytes bytes = reading(s, lane, op.space, s.address(1, lane), size, size, manner);

@@ -21,7 +21,6 @@ using Times = vector<std::pair<u64, Tick>>;
 using Knowledge = std::shared_ptr<const Times>;
 
 inline bool covers(const Knowledge& knowledge, Who who, Tick tick) {
-  if (!knowledge) return false;
   for (const Level level : {WARP, BLOCK, THREAD}) {
     const u64 key = key_of(level, who);
     const auto found = std::lower_bound(knowledge->begin(), knowledge->end(), std::pair<u64, Tick>{key, 0});
@@ -49,9 +48,9 @@ struct Outlook {
   Knowledge known, for_block, for_all;
 
   void add(const Outlook& other) {
-    known = both(known, other.known);
-    for_block = both(for_block, other.for_block);
-    for_all = both(for_all, other.for_all);
+    if (other.known) known = both(known, other.known);
+    if (other.for_block) for_block = both(for_block, other.for_block);
+    if (other.for_all) for_all = both(for_all, other.for_all);
   }
 };
 

@@ -18,43 +18,58 @@ struct Fragment {
   int per_register() const { return std::max(32 / type.bits, 1); }
   int registers() const { return rows * columns / LANES / per_register(); }
 
-  // Calls `visit(register, part of it, lane, row, column)`. WMMA's fp16 operands have registers to spare, which repeat.
+  // Calls `visit(register, part of it, row, column)` with the place of lane 0's value. WMMA's fp16 operands have
+  // registers to spare, which repeat.
   template <class Visit> void for_each(int count, Visit visit) const {
-    for (int i = 0; i < count * per_register(); ++i) {
-      const int row = i / run % (rows / 8) * 8, column = (i / run / (rows / 8) * 4 * run + i % run) % columns;
-      const int index = i / per_register(), part = i % per_register();
-      for (int lane = 0; lane < LANES; ++lane) visit(index, part, lane, row + lane / 4, column + lane % 4 * run);
-    }
+    for (int i = 0, parts = per_register(); i < count * parts; ++i)
+      visit(i / parts, i % parts, i / run % (rows / 8) * 8, (i / run / (rows / 8) * 4 * run + i % run) % columns);
   }
 
   // Into `matrix[row * row_step + column * column_step]`.
   void read(const Step& s, const Slot* slots, double* matrix, int row_step, int column_step) const {
-    for_each(registers(), [&](int index, int part, int lane, int row, int column) {
-      matrix[row * row_step + column * column_step] = decode(type, s.row(slots[index])[lane] >> part * type.bits);
+    with_decoder(type, [&](auto number) {
+      for_each(registers(), [&](int index, int part, int row, int column) {
+        const u64* values = s.row(slots[index]);
+        const int shift = part * type.bits, right = run * column_step;
+        double* line = matrix + row * row_step + column * column_step;
+        for (int lane = 0; lane < LANES; lane += 4, line += row_step)
+          for (int i = 0; i < 4; ++i) line[i * right] = number(values[lane + i] >> shift);
+      });
     });
   }
 
   void write(const Step& s, const Slot* slots, const double* matrix) const {
-    const bool saturates = s.op().has("satfinite");
-    for_each(registers(), [&](int index, int part, int lane, int row, int column) {
-      const double value = matrix[row * columns + column];
-      const u64 bits = type.is_float() ? encode(type, value) : saturates ? saturated(type, s64(value)) : s64(value);
-      u64& target = s.row(slots[index])[lane];
-      target = part ? target | bits << part * type.bits : bits;
+    const bool is_fp32 = type.mantissa == 23, saturates = !type.is_float() && s.op().has("satfinite");
+    for_each(registers(), [&](int index, int part, int row, int column) {
+      u64* targets = s.row(slots[index]);
+      for (int lane = 0; lane < LANES; ++lane) {
+        const double value = matrix[(row + lane / 4) * columns + column + lane % 4 * run];
+        if (is_fp32) {
+          targets[lane] = value != value ? NAN32 : to_bits(float(value));
+          continue;
+        }
+        const u64 bits = type.is_float() ? encode(type, value) : saturates ? saturated(type, s64(value)) : s64(value);
+        targets[lane] = part ? targets[lane] | bits << part * type.bits : bits;
+      }
     });
   }
 };
 
-// c (m x n) += a (m x k) b (k x n), where n is a multiple of 8.
+// c (m x n) += a (m x k) b (k x n), where m and n are multiples of 8. Four rows at a time keep the host's units busy.
 inline void multiply_add(double* __restrict c, const double* __restrict a, const double* __restrict b, int m, int n,
                          int k) {
-  for (int row = 0; row < m; ++row) {
+  for (int row = 0; row < m; row += 4) {
     for (int start = 0; start < n; start += 8) {
-      double sums[8];
-      for (int i = 0; i < 8; ++i) sums[i] = c[row * n + start + i];
-      for (int depth = 0; depth < k; ++depth)
-        for (int i = 0; i < 8; ++i) sums[i] = std::fma(a[row * k + depth], b[depth * n + start + i], sums[i]);
-      for (int i = 0; i < 8; ++i) c[row * n + start + i] = sums[i];
+      double sums[4][8];
+      for (int r = 0; r < 4; ++r) memcpy(sums[r], c + (row + r) * n + start, sizeof sums[r]);
+      for (int depth = 0; depth < k; ++depth) {
+#pragma GCC unroll 4
+        for (int r = 0; r < 4; ++r) {
+#pragma GCC unroll 8
+          for (int i = 0; i < 8; ++i) sums[r][i] = std::fma(a[(row + r) * k + depth], b[depth * n + start + i], sums[r][i]);
+        }
+      }
+      for (int r = 0; r < 4; ++r) memcpy(c + (row + r) * n + start, sums[r], sizeof sums[r]);
     }
   }
 }
@@ -63,7 +78,7 @@ inline void multiply_add(double* __restrict c, const double* __restrict a, const
 inline void product(Step& s) {
   const Opcode& op = s.op();
   const bool implied = op.types.size() == 2;
-  const Type& half = *find_type("f16");
+  static const Type& half = *find_type("f16");
   const Fragment a = Fragment::operand(implied ? half : op.type(1), op.m, op.k),
                  b = Fragment::operand(implied ? half : op.type(2), op.n, op.k);
   const Fragment c = Fragment::sums(*op.types.back(), op.m, op.n), d = Fragment::sums(op.type(0), op.m, op.n);
@@ -89,13 +104,18 @@ inline void move_fragment(Step& s) {
   const u64 pitch = s.operand_count() > 2 ? u32(s.in(2)[0]) : along_rows ? fragment.columns : fragment.rows;
   if (start % 16 || pitch * width % 16)
     fail(s, 0, {"misaligned: a WMMA matrix and each of its rows must start at a multiple of 16 bytes"});
-  fragment.for_each(count, [&](int index, int part, int lane, int row, int column) {
-    const u64 address = start + (along_rows ? row * pitch + column : column * pitch + row) * width;
-    const int shift = part * type.bits;
-    const Datum held = stores || part ? s.get(slots[index], lane) : Datum{0};
-    if (stores) return write_value(s, lane, op.space, address, width, {held.value >> shift, held.doubt >> shift});
-    const Datum loaded = reading(s, lane, op.space, address, width, width).get(0, width);
-    s.put(slots[index], lane, {held.value | loaded.value << shift, held.doubt | loaded.doubt << shift});
+  fragment.for_each(count, [&](int index, int part, int first_row, int first_column) {
+    for (int lane = 0; lane < LANES; ++lane) {
+      const int row = first_row + lane / 4, column = first_column + lane % 4 * fragment.run, shift = part * type.bits;
+      const u64 address = start + (along_rows ? row * pitch + column : column * pitch + row) * width;
+      const Datum held = stores || part ? s.get(slots[index], lane) : Datum{0};
+      if (stores) {
+        write_value(s, lane, op.space, address, width, {held.value >> shift, held.doubt >> shift});
+      } else {
+        const Datum loaded = reading(s, lane, op.space, address, width, width).get(0, width);
+        s.put(slots[index], lane, {held.value | loaded.value << shift, held.doubt | loaded.doubt << shift});
+      }
+    }
   });
   if (stores) order_lanes(s, ALL);  // which lane holds which value is not specified, so no kernel could say more
 }

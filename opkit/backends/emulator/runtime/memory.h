@@ -164,6 +164,14 @@ inline Bytes in_stack(Step& s, int lane, u64 offset, u64 size, Access access) {
   return bytes;
 }
 
+inline string name_of_byte(const Launch& launch, const Bytes& bytes, u64 index) {
+  if (bytes.region)
+    return join({"byte ", reinterpret_cast<u64>(bytes.data) - bytes.region->start + index, " of ", bytes.region->name});
+  const u32 offset = bytes.data - bytes.owner->shared.data();
+  const SharedVariable& variable = *shared_variable(launch, offset, bytes.size);
+  return join({"byte ", offset - variable.span.offset + index, " of ", variable.name});
+}
+
 // Holds an access against the history of its bytes. `incoming` is what a write will put there.
 [[gnu::noinline]] inline void track(Step& s, int lane, const Bytes& bytes, Manner manner,
                                     const u8* incoming = nullptr) {
@@ -171,21 +179,26 @@ inline Bytes in_stack(Step& s, int lane, u64 offset, u64 size, Access access) {
   const int grain = bytes.owner ? launch.program.shared_grain : launch.program.global_grain;
   Record record{s.warp.who + lane,  launch.now,        s.pc, u32(manner.access), !!manner.background,
                 s.op().block_scope, manner.async_proxy};
-  Touch touch{s, lane, record, bytes.owner ? s.block.cluster->started : 1, !!bytes.owner};
-  if (bytes.owner) {
-    const u32 offset = bytes.data - bytes.owner->shared.data();
-    const SharedVariable& variable = *shared_variable(launch, offset, bytes.size);
-    touch.name = variable.name, touch.offset = offset - variable.span.offset;
-  } else {
-    touch.name = bytes.region->name, touch.offset = reinterpret_cast<u64>(bytes.data) - bytes.region->start;
-  }
+  const Touch touch{s, lane, record, bytes.owner ? s.block.cluster->started : 1, !!bytes.owner};
   const u64 width = 1 << grain, count = (bytes.size + width - 1) >> grain;
-  for (u64 i = 0; i < count; ++i, touch.offset += width) {
-    touch.apply(bytes.cells[i],
-                !incoming || memcmp(incoming + i * width, bytes.data + i * width, std::min(width, bytes.size)));
-    if (manner.agent && manner.access == Access::write) bytes.cells[i].writer.who = manner.agent;
-    for (Record& other : bytes.cells[i].others)
-      if (manner.agent && other.pc == s.pc && other.who == record.who) other.who = manner.agent;
+  const auto same = [](const Cell& a, const Cell& b) { return !memcmp(&a, &b, sizeof(Cell)); };
+  Cell before;
+  bool changed = false;
+  for (u64 i = 0; i < count; ++i) {
+    Cell& cell = bytes.cells[i];
+    bool changes = !incoming;
+    for (u64 at = i * width; !changes && at < std::min(bytes.size, (i + 1) * width); ++at)
+      changes = incoming[at] != bytes.data[at];
+    if (i && changes == changed && same(cell, before)) {  // neighbours mostly have one history
+      cell = bytes.cells[i - 1];
+      continue;
+    }
+    before = cell, changed = changes;
+    touch.apply(cell, changes, [&] { return name_of_byte(launch, bytes, i * width); });
+    if (!manner.agent) continue;
+    if (manner.access == Access::write) cell.writer.who = manner.agent;
+    for (Record& other : cell.others)
+      if (other.pc == s.pc && other.who == record.who) other.who = manner.agent;
   }
   if (!manner.background) return;
   if (manner.background->started.size() > 1 << 20)

@@ -34,13 +34,14 @@ struct Tile {
       for (int inner = 0; inner < (transposed ? count : depths); inner += pack) {
         const u32 at = transposed ? address(outer, (first + inner) * width) : address(first + outer, inner * width);
         const Bytes bytes = reading(s, 0, Space::shared, at, 16, 16, manner);
-        for (int i = 0; i < pack; ++i) {
-          const int place =
-              transposed ? (inner + i) * row_step + outer * depth_step : outer * row_step + (inner + i) * depth_step;
-          const Datum datum = bytes.get(i * width, width);
-          matrices[1][place] = matrices[0][place] = decode(type, datum.value);
-          if (datum.doubt) matrices[1][place] = decode(type, datum.value ^ datum.doubt);
-        }
+        const int start = transposed ? inner * row_step + outer * depth_step : outer * row_step + inner * depth_step;
+        with_decoder(type, [&](auto number) {
+          for (int i = 0; i < pack; ++i) {
+            const int place = start + i * (transposed ? row_step : depth_step);
+            const Datum datum = bytes.get(i * width, width);
+            matrices[0][place] = number(datum.value), matrices[1][place] = number(datum.value ^ datum.doubt);
+          }
+        });
       }
     }
   }

@@ -103,7 +103,9 @@ struct Dim3 {
 
   u64 count() const { return u64(x) * y * z; }
   u32 operator[](int axis) const { return axis == 0 ? x : axis == 1 ? y : z; }
-  Dim3 place_of(u64 index) const { return {u32(index % x), u32(index / x % y), u32(index / x / y)}; }
+  Dim3 place_of(u64 index) const {
+    return index < x ? Dim3{u32(index), 0, 0} : Dim3{u32(index % x), u32(index / x % y), u32(index / x / y)};
+  }
   string text() const { return join({"(", x, ", ", y, ", ", z, ")"}); }
 };
 

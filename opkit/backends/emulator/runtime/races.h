@@ -63,16 +63,17 @@ inline void exchange_knowledge(Step& s, int lane, const u8* address, bool reads,
   }
 }
 
-inline bool is_over(const Step& s, int lane, const Record& earlier) {
+[[gnu::always_inline]] inline bool is_over(const Step& s, int lane, const Record& earlier) {
   const Who differing = earlier.who ^ (s.warp.who + lane);
   if (earlier.pending) return false;
   if (!differing || (!(differing >> BLOCK) && earlier.tick < s.block.synced)) return true;
   // A shuffle or a matrix instruction does not publish writes, but the reads before it have their values.
   if (!(differing >> WARP) && earlier.tick < (writes(earlier.access()) ? s.warp.synced : s.warp.met)) return true;
-  return covers(s.thread(lane).outlook.known, earlier.who, earlier.tick);
+  const Knowledge& known = s.thread(lane).outlook.known;
+  return known && covers(known, earlier.who, earlier.tick);
 }
 
-inline bool conflict(const Record& earlier, const Record& later) {
+[[gnu::always_inline]] inline bool conflict(const Record& earlier, const Record& later) {
   const Access a = earlier.access(), b = later.access();
   if (!writes(a) && !writes(b)) return false;
   if (a == Access::agreed_write && !writes(b)) return false;
@@ -94,45 +95,48 @@ struct Touch {
   Record record;
   Tick since;  // older records do not count
   bool shared;
-  Word name;
-  u64 offset;
 
-  [[noreturn, gnu::noinline]] void report(const Record& earlier, const char* kind, const char* reason) const {
+  [[noreturn, gnu::noinline]] void report(const Record& earlier, const string& byte, const char* kind,
+                                          const char* reason) const {
     string other = thread_name(s.launch, earlier.who);
     if ((earlier.who ^ record.who) >> BLOCK)
       other += " of block " + s.launch.grid.place_of(earlier.who >> BLOCK).text();
     if (earlier.pending || earlier.who & AGENT) other = string(s.launch.program.code[earlier.pc].opcode->name);
-    fail(s, lane, {kind, ": it ", verb(record.access(), false), " byte ", offset, " of ", name},
+    fail(s, lane, {kind, ": it ", verb(record.access(), false), " ", byte},
          join({"\nwhich ", other, " ", verb(earlier.access(), true), reason, trace_at(s.launch, earlier.pc)}));
   }
 
   bool counts(const Record& earlier) const { return earlier.tick >= since; }
 
-  void hold_against(const Record& earlier) const {
-    if (!counts(earlier) || !conflict(earlier, record) || is_over(s, lane, earlier)) return;
-    if (earlier.pending || earlier.who & AGENT) report(earlier, "a missing wait", " in the background");
-    report(earlier, "a race", ", with no barrier or fence between them");
+  [[gnu::always_inline]] bool races_with(const Record& earlier) const {
+    return counts(earlier) && conflict(earlier, record) && !is_over(s, lane, earlier);
+  }
+
+  [[noreturn]] void report_race(const Record& earlier, const string& byte) const {
+    if (earlier.pending || earlier.who & AGENT) report(earlier, byte, "a missing wait", " in the background");
+    report(earlier, byte, "a race", ", with no barrier or fence between them");
   }
 
   // The copy engine and wgmma see what a thread stored only after a proxy fence.
-  void require_proxy_fence(const Record& writer) const {
-    if (!counts(writer) || writer.async_proxy || (writer.who ^ record.who) >> BLOCK) return;
+  bool lacks_proxy_fence(const Record& writer) const {
+    if (!counts(writer) || writer.async_proxy || (writer.who ^ record.who) >> BLOCK) return false;
     const u32 thread = writer.who & low_bits(BLOCK);
     const Tick by_writer = s.block.warps[thread / LANES].threads[thread % LANES].proxy_fenced;
-    if (std::max(by_writer, s.thread(lane).proxy_fenced) <= writer.tick)
-      report(writer, "a missing proxy fence", ", with no fence.proxy.async after that");
+    return std::max(by_writer, s.thread(lane).proxy_fenced) <= writer.tick;
   }
 
-  // `changes` is false for a write of the value that is there already.
-  void apply(Cell& cell, bool changes) const {
+  // `changes` is false for a write of the value that is there already. `byte()` names the cell for a report.
+  template <class Name> void apply(Cell& cell, bool changes, Name byte) const {
     if (record.access() == Access::write && !changes && !record.pending && counts(cell.writer) &&
         !cell.writer.pending && !(cell.writer.who & AGENT) && !is_over(s, lane, cell.writer)) {
       cell.writer.kind = u32(Access::agreed_write);
       return;
     }
-    hold_against(cell.writer);
-    if (shared && record.async_proxy && !writes(record.access())) require_proxy_fence(cell.writer);
-    for (const Record& other : cell.others) hold_against(other);
+    if (races_with(cell.writer)) report_race(cell.writer, byte());
+    if (shared && record.async_proxy && !writes(record.access()) && lacks_proxy_fence(cell.writer))
+      report(cell.writer, byte(), "a missing proxy fence", ", with no fence.proxy.async after that");
+    for (const Record& other : cell.others)
+      if (races_with(other)) report_race(other, byte());
     if (record.access() == Access::write) {
       cell = {record};
     } else {  // keep the first access that is not over, and the latest

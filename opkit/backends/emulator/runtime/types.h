@@ -91,6 +91,17 @@ inline double decode(const Type& type, u64 bits) {
   return (bits & 0x7f) == 0x7f ? NAN : half_value((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
 }
 
+// Calls `use` with `decode` for this type. The usual types of products get a version with nothing left to decide.
+template <class Use> void with_decoder(const Type& type, Use use) {
+  if (type.bits == 32 && type.is_float()) {
+    use([kept = type.is_tf32() ? 0xffffe000u : ~0u](u64 bits) -> double { return from_bits<float>(bits & kept); });
+  } else if (type.bits == 16 && type.exponent == 8) {
+    use([](u64 bits) -> double { return from_bits<float>(bits << 16); });
+  } else {
+    use([&](u64 bits) { return decode(type, bits); });
+  }
+}
+
 // Rounds in the host's current mode, or with ties away from zero. `finite` gives the largest number for infinity.
 inline u64 encode(const Type& type, double value, bool finite = false, bool ties_away = false) {
   if (type.bits == 64) return to_bits(value);

@@ -16,10 +16,10 @@ inline u8 unwritten_doubt(u64 address) { return unwritten_byte(address) ^ (addre
 
 // `data` must be aligned to 16 bytes, and `size` a multiple of that.
 inline void mark_unwritten(u8* data, u8* doubts, u64 size) {
-  for (u64 at = 0; at < size; at += 16) {
-    for (int i = 0; i < 16; ++i) data[at + i] = unwritten_byte(i);
-    for (int i = 0; i < 16 && doubts; ++i) doubts[at + i] = unwritten_doubt(i);
-  }
+  u8 pattern[16], pattern_doubts[16];
+  for (int i = 0; i < 16; ++i) pattern[i] = unwritten_byte(i), pattern_doubts[i] = unwritten_doubt(i);
+  for (u64 at = 0; at < size; at += 16) memcpy(data + at, pattern, 16);
+  for (u64 at = 0; doubts && at < size; at += 16) memcpy(doubts + at, pattern_doubts, 16);
 }
 
 // torch may write between two launches, so in a tensor only the pattern tells what is unwritten.
@@ -34,8 +34,10 @@ inline void find_unwritten(Region& region) {
 }
 
 inline bool any_doubt(const u8* doubts, u64 size) {
-  u8 any = 0;
-  for (u64 i = 0; i < size; ++i) any |= doubts[i];
+  u32 any = 0, word;
+  u64 at = 0;
+  for (; at + 4 <= size; at += 4) memcpy(&word, doubts + at, 4), any |= word;
+  for (; at < size; ++at) any |= doubts[at];
   return any;
 }
 
