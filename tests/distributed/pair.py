@@ -25,6 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import opkit
 from opkit.backends.device import launch_counts
+from opkit.backends.emulator.library import forms
 from opkit.errors import InputError
 from opkit.testing.jobs import collect_garbage_rarely
 
@@ -56,13 +57,14 @@ def triangle(draw, placement, bias_placement, rows=3):
 
 
 def build_on_an_empty_cache(mesh, cache):
+    forms()  # loads the emulator itself from the usual cache, which saves building it
     with mock.patch.dict(os.environ, OPKIT_CACHE_DIR=str(cache)), opkit.backend("emulator"):
         x = randn(4, 6)
         sharded = spread(x, mesh, S0)
         assert not cache.exists()
         dist.barrier()
         assert_same([opkit.tanh(sharded)], [x.tanh()])
-    assert launch_counts["emulator", "tanh"] == 1 and any(cache.rglob("*.so"))
+    assert launch_counts["emulator", "tanh"] == 1 and any(cache.rglob("*.ptx"))
 
 
 @case
