@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from opkit.core import Sample, Workload, reals
+from opkit.suite.formulas import fused_formulas, higher_orders
 from opkit.suite.multiplication import PAIR_BLOCK_CUEQUIVARIANCE
 from opkit.suite.plain_gpt import PlainGPTBlock
 
@@ -101,4 +102,6 @@ MODELS: dict[str, Callable[[], list[Workload]]] = {
     "gpt_block": _gpt_block_and_neighbour,
     "pair_block": _pair_blocks,
     "compiled_block": _compiled_blocks,
+    "higher_orders": higher_orders,
+    "fused_formulas": fused_formulas,
 }

@@ -70,6 +70,13 @@ class _OnCases(CheckOfCases):
         skipped.raise_first()
 
 
+class _Traced(_OnCases):
+    def run(self, folder: OpFolder, backend: str, effort: Effort, announce: Announce) -> None:
+        if (higher := folder.op.binding.higher) and (obstacle := higher.orders.obstacle()):
+            raise Skip(f"its higher orders run in plain torch, since the formula cannot be traced: {obstacle}")
+        super().run(folder, backend, effort, announce)
+
+
 def _usual_cases(inputs: Inputs, wish: Wish) -> Iterator[Case]:
     """A few draws may all be contiguous, and then say nothing about strides."""
     yield (usual := inputs.usual(wish))
@@ -173,6 +180,9 @@ CHECKS: tuple[Check, ...] = (
     _OnCases("second-order", "gradients of gradients", _CPU + _GPU, formula_checks.second_order, _SMOOTH, 8, False),
     _OnCases(
         "forward-mode", "torch.func.jvp against backward", _CPU + _GPU, formula_checks.forward_mode, _SMOOTH, 8, False
+    ),
+    _Traced(
+        "traced", "the graph behind higher orders against the formula", _CPU, formula_checks.traced, _SMOOTH, 8, False
     ),
     _OnCases(
         "fake", "shapes, strides and dtypes against those promised", _ALL, formula_checks.fake, _TWO_WIDTHS, 10, False

@@ -132,6 +132,25 @@ def forward_mode(trial: Trial) -> None:
         raise Mismatch(f"forward mode gives the derivative {forward.item()!r}, and backward gives {backward.item()!r}")
 
 
+def traced(trial: Trial) -> None:
+    """Higher orders run on kernels made from a trace of the formula. The trace must do what the formula does."""
+    op, scalars, wanted = trial.op, trial.scalars, trial.wanted
+    if (higher := op.binding.higher) is None or not any(wanted):
+        return
+    if moved := higher.orders.forward_mode(directions := _directions(trial, 3), scalars):
+        both = moved.op(*moved.tensors((*trial.tensors, *directions)), *moved.scalars(scalars))
+        trial.hold_outputs(both[: len(op.outputs)])
+    with torch.no_grad():
+        results = op.runner.forward(trial.backend, trial.tensors, scalars)
+        grads = trial.case.upstream(results[: len(op.outputs)])
+        saved = Saving(op.declaration, trial.tensors, wanted).pick(trial.tensors, results)
+        if any(grad is not None for grad in grads) and (
+            derived := higher.orders.backward((*grads, *saved), wanted, scalars)
+        ):
+            found = higher.by_derived_op(derived, trial.backend, (*grads, *saved), wanted, scalars)
+            trial.hold_gradients(found, results, grads, saved)
+
+
 def fake(trial: Trial) -> None:
     op, scalars, wanted = trial.op, trial.scalars, trial.wanted
     with torch.no_grad():

@@ -11,49 +11,68 @@ from opkit.core.binding.autograd import Call
 from opkit.core.declare.declaration import Gradients, Scalars, Tensors, Wanted, as_returned
 from opkit.core.declare.dtypes import compute_dtype
 from opkit.core.declare.gradients import wanted_gradients
-from opkit.core.graph.orders import Orders, Whole
+from opkit.core.declare.tensors import TensorSpec
+from opkit.core.graph.orders import Derived, Orders, Whole
 
 
 def _listed(results: Any) -> list[Tensor]:
     return list(results) if isinstance(results, tuple) else [results]
 
 
+def _placed(gradients: list[Tensor], wanted: Wanted) -> Gradients:
+    remaining = iter(gradients)
+    return [next(remaining) if want else None for want in wanted]
+
+
 class Higher:
     """Each method gives None where the formula must serve."""
 
     def __init__(self, passes: Any, orders: Orders) -> None:
-        self._passes, self.orders = passes, orders
+        self._passes, self._declaration, self.orders = passes, passes.runner.declaration, orders
 
     def gradients(self, chosen: Backend, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Gradients | None:
         """Gradients that can be differentiated in turn."""
-        runner = self._passes.runner
         if not self.orders.apply_to(chosen, reads) or (derived := self.orders.backward(reads, wanted, scalars)) is None:
             return None
-        frame: Any = runner.rule.backward(reads, wanted, scalars)
-        whole, tensors = Whole(frame.shape, frame.dtype, getattr(frame, "dim", None)), derived.tensors(reads)
-        targets = [(want, spec) for want, spec in zip(wanted, runner.declaration.tensors.values(), strict=True) if want]
-        has_statistics = all(t is not None for t in reads[len(reads) - len(runner.declaration.statistics) :])
-        if has_statistics and torch_private.nobody_watches(reads):
-            # The op's own kernel gives the values, and the derived op's backward gives their gradients.
-            def values(_: Tensors = ()) -> list[Any]:
-                return [each for each in runner.backward(chosen, reads, wanted, scalars) if each is not None]
+        statistics = reads[len(reads) - len(self._declaration.statistics) :]
+        if any(t is None for t in statistics) or not torch_private.nobody_watches(reads):
+            return self.by_derived_op(derived, chosen, reads, wanted, scalars)
 
-            if further := wanted_gradients(tensors):
-                call = _OfGradients(derived.op.binding, chosen, tensors, further, derived.scalars(scalars))
-                call.forward, call.whole, call.specs = values, whole, [spec for _, spec in targets]
-                found = _listed(call.apply(tensors))
-                del call.forward  # it holds the tensors, which only the node may
-            else:
-                with torch.no_grad():
-                    found = values()
-        else:
-            widen = any(whole.is_summed(want[0], spec) or want[1] != whole.dtype for want, spec in targets)
-            dtype = compute_dtype(whole.dtype) if widen else whole.dtype  # no term is rounded before it is summed
-            with backend(chosen.name):
-                terms = _listed(derived.op(tensors[0].to(dtype), *tensors[1:], *derived.scalars(scalars)))
-            found = [whole.summed(t, want[0], spec).to(want[1]) for t, (want, spec) in zip(terms, targets, strict=True)]
-        remaining = iter(found)
-        return [next(remaining) if want else None for want in wanted]
+        # The op's own kernel gives the values, and the derived op's backward gives their gradients.
+        def values(_: Tensors = ()) -> list[Any]:
+            return [each for each in self._passes.runner.backward(chosen, reads, wanted, scalars) if each is not None]
+
+        tensors = derived.tensors(reads)
+        if not (further := wanted_gradients(tensors)):
+            with torch.no_grad():
+                return _placed(values(), wanted)
+        call = _OfGradients(derived.op.binding, chosen, tensors, further, derived.scalars(scalars))
+        call.forward, call.whole, call.specs = values, self._whole(reads, wanted, scalars), self._specs(wanted)
+        found = _listed(call.apply(tensors))
+        del call.forward  # it holds the tensors, which only the node may
+        return _placed(found, wanted)
+
+    def by_derived_op(
+        self, derived: Derived, chosen: Backend, reads: Tensors, wanted: Wanted, scalars: Scalars
+    ) -> Gradients:
+        """The same by a call that every transform can see."""
+        whole, (first, *others) = self._whole(reads, wanted, scalars), derived.tensors(reads)
+        targets = list(zip(filter(None, wanted), self._specs(wanted), strict=True))
+        widen = any(whole.is_summed(shape, spec) or dtype != whole.dtype for (shape, dtype), spec in targets)
+        with backend(chosen.name):  # no term is rounded before it is summed
+            first = first.to(compute_dtype(whole.dtype) if widen else whole.dtype)
+            terms = _listed(derived.op(first, *others, *derived.scalars(scalars)))
+        found = [
+            whole.summed(t, shape, spec).to(dtype) for t, ((shape, dtype), spec) in zip(terms, targets, strict=True)
+        ]
+        return _placed(found, wanted)
+
+    def _whole(self, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Whole:
+        frame = self._passes.runner.rule.backward(reads, wanted, scalars)
+        return Whole(frame.shape, frame.dtype, getattr(frame, "dim", None))
+
+    def _specs(self, wanted: Wanted) -> list[TensorSpec]:
+        return [spec for spec, want in zip(self._declaration.tensors.values(), wanted, strict=True) if want]
 
     def transformed(self, chosen: Backend, tensors: Tensors, scalars: Scalars) -> Any:
         """The outputs of a call under forward mode or torch.func, from within one level of that."""
@@ -79,10 +98,8 @@ class Higher:
 
         if not (wanted := wanted_gradients(tensors)):
             return as_returned(below(tensors))
-        call, missing = (
-            _Transformed(self._passes, chosen, tensors, wanted, scalars),
-            [None] * len(self._passes.runner.declaration.statistics),
-        )
+        call = _Transformed(self._passes, chosen, tensors, wanted, scalars)
+        missing = [None] * len(self._declaration.statistics)
         with torch_private.node_at_one_level() as as_outside:
             call.forward = lambda tensors: [*as_outside(below, tensors), *missing]
             return call.apply(tensors)
@@ -92,7 +109,7 @@ class _OfGradients(Call):
     """Its outputs are another op's gradients, some of which are sums of the derived op's outputs."""
 
     whole: Whole
-    specs: list[Any]
+    specs: list[TensorSpec]
 
     def backward(self, reads: Tensors) -> Gradients:
         grads = [

@@ -52,7 +52,7 @@ class Whole:
         return [*shape, *[1] * (len(self.shape) - 1 - self.dim)]
 
     def is_summed(self, shape: Sequence[int], spec: TensorSpec) -> bool:
-        return tuple(shape) != tuple(self.shape) and (self.dim is None or spec.extent == "column")
+        return tuple(shape) != tuple(self.shape) and (self.dim is None or spec.extent != "per_row")
 
     def spread(self, grad: Tensor, spec: TensorSpec) -> Tensor:
         grad = grad if compute_dtype(grad.dtype) == compute_dtype(self.dtype) else grad.to(self.dtype)
