@@ -142,13 +142,12 @@ def traced(trial: Trial) -> None:
         trial.hold_outputs(both[: len(op.outputs)])
     with torch.no_grad():
         results = op.runner.forward(trial.backend, trial.tensors, scalars)
-        grads = trial.case.upstream(results[: len(op.outputs)])
-        saved = Saving(op.declaration, trial.tensors, wanted).pick(trial.tensors, results)
-        if any(grad is not None for grad in grads) and (
-            derived := higher.orders.backward((*grads, *saved), wanted, scalars)
-        ):
-            found = higher.by_derived_op(derived, trial.backend, (*grads, *saved), wanted, scalars)
-            trial.hold_gradients(found, results, grads, saved)
+    grads = trial.case.upstream(results[: len(op.outputs)])
+    saved = Saving(op.declaration, trial.tensors, wanted).pick(trial.tensors, results)
+    reads = *grads, *saved
+    if any(grad is not None for grad in grads) and (derived := higher.orders.backward(reads, wanted, scalars)):
+        found = higher.by_derived_op(derived, trial.backend, reads, wanted, scalars)
+        trial.hold_gradients(found, results, grads, saved)
 
 
 def fake(trial: Trial) -> None:
