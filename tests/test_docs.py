@@ -14,6 +14,7 @@ import torch
 import opkit
 from opkit.cli import main
 from opkit.core.discovery import builtin_names
+from opkit.core.graph.vocabulary import POINTWISE, Row
 from scripts.write_stub import STUB, stub
 
 ROOT = Path(__file__).parent.parent
@@ -138,6 +139,11 @@ def test_links_lead_somewhere():
 def test_the_readme_lists_every_page():
     listed = {target for target, _ in links(ROOT / "README.md")}
     assert {page.resolve() for page in ROOT.glob("docs/*.md")} <= listed
+
+
+def test_the_vocabulary_is_listed():
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/formulas.md").read_text().replace("logsigmoid", "log_sigmoid")))
+    assert {*POINTWISE, *Row.REDUCING, *Row.SPREADING, *Row.NORMS} - listed == {"rdiv", "rpow"}  # as `2 / x` calls
 
 
 def test_the_stub_is_current():

@@ -82,7 +82,7 @@ def _extended(data: bytes, function: str, imports: list[str]) -> bytes:
         lines[-1] += encoded("\n")
     for line in imports:
         place, after_import = _place_of_import(lines, line)
-        crowded = place < len(lines) and re.match(rb"(?!import |from )\S", lines[place]) and not after_import
+        crowded = place < len(lines) and re.match(rb"(?!import |from )\S", lines[place])
         apart = after_import and line.startswith("from opkit")
         lines.insert(place, encoded("\n" * apart + f"{line}\n" + "\n\n" * bool(crowded)))
     blank = next(count for count, line in enumerate(reversed(lines)) if line.strip())
@@ -98,7 +98,7 @@ def _place_of_import(lines: list[bytes], wanted: str) -> tuple[int, bool]:
         is_import = isinstance(node, ast.Import | ast.ImportFrom)
         if not (is_import or (index == 0 and ast.get_docstring(module) is not None)):
             break
-        if wanted == "import torch" and isinstance(node, ast.ImportFrom) and node.module == "torch":
+        if wanted == "import torch" and re.match(r"(from|import) torch\b", ast.unparse(node)):
             return node.lineno - 1, after_import
         place, after_import = node.end_lineno or node.lineno, is_import
     return place, after_import
