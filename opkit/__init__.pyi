@@ -19,6 +19,7 @@ from opkit.ops.cos.mod import cos as cos
 from opkit.backends.debugging import debug as debug
 from opkit.ops.div.mod import div as div
 from opkit.ops.exp.mod import exp as exp
+from opkit.core.fuse import fuse as fuse
 from opkit.ops.gather_messages.mod import gather_messages as gather_messages
 from opkit.ops.gelu.mod import gelu as gelu
 from opkit.ops.huber_error.mod import huber_error as huber_error
