@@ -16,18 +16,19 @@ from torch.compiler import is_dynamo_compiling
 from opkit.backends.torch_private import constant_to_dynamo
 from opkit.core.declare import layout
 from opkit.core.declare.domains import as_number, reals
-from opkit.core.declare.tensors import column, per_row, row
+from opkit.core.declare.tensors import TensorSpec, column, per_row, row
 from opkit.core.elementwise import Elementwise
 from opkit.core.folder.source import Unfiled, is_op_name
 from opkit.core.graph import cuda, nodes, python
 from opkit.core.graph.tracing import Graph, trace
+from opkit.core.graph.values import Value
 from opkit.core.rowwise import Rowwise
 from opkit.core.rowwise.kernels import RESERVED
 from opkit.errors import InputError, InputTypeError, UsageError
 
 # What an argument is. None, a bool or a string stands for itself, as a 1-tuple: each value has a kernel of its own.
 Kind = str | tuple[Any]
-_ROLES = {"row": row, "column": column, "per_row": per_row}
+_ROLES: dict[str, Callable[[], TensorSpec]] = {"row": row, "column": column, "per_row": per_row}
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
 
 _fused: "WeakValueDictionary[int, Fused]" = WeakValueDictionary()
@@ -77,6 +78,8 @@ class Fused:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = [each if isinstance(each, Tensor) else as_number(each) for each in self._in_order(*args, **kwargs)]
+        if not is_dynamo_compiling() and Value in map(type, given):  # it becomes a part of the formula that calls it
+            return self.__wrapped__(*args, **kwargs)
         kinds = tuple([self._kind(each) for each in given])
         variant = self._variant_for(kinds)
         if variant.op is None:
@@ -109,7 +112,7 @@ class Fused:
             raise InputError(f"{self.name}: the shapes must broadcast to at least one axis, but are {shapes}")
         roles = [_role(t, shape) for t in tensors]
         if "row" not in roles:
-            roles[0] = "row"
+            roles[roles.index("column")] = "row"
         remaining = iter(roles)
         variant = self._variant_for(tuple([next(remaining) if kind == "tensor" else kind for kind in kinds]))
         by_position = dict(zip(traced.tensors, roles, strict=True))
@@ -195,7 +198,7 @@ class Fused:
 
     def __reduce__(self) -> Any:
         """By name, as a function is. If that name is the plain function's, it is fused again."""
-        named = functools.reduce(
+        named: Any = functools.reduce(
             lambda owner, part: getattr(owner, part, None),
             self.__qualname__.split("."),
             sys.modules.get(self.__module__),

@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from opkit.core.graph.nodes import REDUCTIONS, WIDTH, ZERO, Node, make, ordered, rewritten, where
+from opkit.core.graph.nodes import REDUCTIONS, WIDTH, ZERO, Node, as_node, make, ordered, rewritten, where
 from opkit.core.graph.primitives import PRIMITIVES
 from opkit.core.graph.tracing import Graph
-from opkit.core.graph.writing import Block, Names, indented
+from opkit.core.graph.writing import UNARY, Block, Names, indented
 
 _KEYWORDS = (
     "alignas alignof and asm auto bool break case catch char class compl const constexpr continue decltype default "
@@ -17,8 +17,11 @@ _KEYWORDS = (
     "volatile while xor assert NULL INFINITY NAN"
 )
 _RESERVED = frozenset((*_KEYWORDS.split(), "T", "e", "v", "row", "opkit", "variant", "Row", "Values", "fabs", "rint"))
+_RESERVED |= {"pow", "linux", "unix", "threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize"}
 _RESERVED |= {name for name, primitive in PRIMITIVES.items() if primitive.cxx.startswith(f"{name}(")}
 IN_FORMULA_HEADER = "sign", "log_sigmoid", "log_add_exp", "floor_divide", "power"
+# Where C++ differs from Python. && and || count as equal, so that a mix of them gets parentheses.
+_BINDS = {"where": 0, "and": 1, "or": 1}
 _MOST_SUMS = 4  # in one reduction
 
 
@@ -33,13 +36,7 @@ class _Cxx(Block):
 
     def leaf(self, node: Node) -> str:
         if node.op == "constant":
-            if math.isfinite(node.value):
-                return f"T({repr(node.value).removesuffix('.0') if node.value or math.copysign(1, node.value) > 0 else '-0.0'})"
-            return (
-                "opkit::not_a_number<T>()"
-                if math.isnan(node.value)
-                else f"{'-' * (node.value < 0)}opkit::infinity<T>()"
-            )
+            return _constant(node.value)
         text = f"{'e' if node.varies else 'v'}.{node.value}" if self._in_row else identifier(node.value)
         return f"T({text})" if node is WIDTH or node.value in self._integers else text
 
@@ -49,10 +46,30 @@ class _Cxx(Block):
         )
         if node.op == "pow" and node.args[1].has_tensor:  # torch has special cases only for a number as the exponent
             template = "pow({}, {})"
-        return template.format(*self.operands(node, template))
+        texts = self.operands(node, template)
+        if self.binds(node) < UNARY and node.op not in ("and", "or"):
+            for index, other in ((-1, -2), (-2, -1)):  # beside a T, a small whole number converts exactly
+                if _is_whole(node.args[index]) and node.args[other].op != "constant":
+                    texts[index] = str(int(node.args[index].value))
+        return self.filled(node, template, texts)
+
+    def binds(self, node: Node) -> int:
+        return _BINDS.get(node.op, super().binds(node))
 
     def assignment(self, node: Node, name: str, text: str) -> str:
         return f"const {'bool' if node.is_condition else 'T'} {name} = {text};"
+
+
+def _is_whole(node: Node) -> bool:
+    return node.op == "constant" and repr(node.value) != "-0.0" and abs(node.value) < 2**24 and node.value % 1 == 0
+
+
+def _constant(number: float) -> str:
+    if math.isnan(number):
+        return "opkit::not_a_number<T>()"
+    if math.isinf(number):
+        return f"{'-' * (number < 0)}opkit::infinity<T>()"
+    return f"T({int(number) if _is_whole(as_node(number)) else number!r})"
 
 
 def _has_safe_reciprocal(node: Node) -> bool:
@@ -88,7 +105,7 @@ def for_kernel(graph: Graph, known: Mapping[Node, Node] | None = None) -> Graph:
 def elementwise_body(graph: Graph, parameters: Collection[str], integers: Collection[str], several: str) -> list[str]:
     """`several` is the function that returns more than one value."""
     block = _Cxx(Names(graph.names, {*_RESERVED, *map(identifier, parameters)}), {}, False, integers)
-    results = block.write(graph.results)
+    results = block.write_listed(graph.results)
     return [*block.lines, f"return {results[0] if len(results) == 1 else f'{several}({_listed(results)})'};"]
 
 
@@ -107,13 +124,13 @@ class RowBody:
         while waiting := [node for node in waiting if node not in self._done]:
             self._reduce([node for node in waiting if self._is_ready(node)], waiting)
         results = list(zip(targets, graph.results, strict=True))
-        per_row = [(target, node) for target, node in results if target.startswith("v.")]
-        texts = self._outer.write([node for _, node in per_row], named=True)
-        self._outer.lines += [f"{target} = {text};" for (target, _), text in zip(per_row, texts, strict=True)]
-        if columns := [(target, node) for target, node in results if target.startswith("e.")]:
-            lines, texts = self._for_each_column([node for _, node in columns])
-            lines += [f"{target} = {text};" for (target, _), text in zip(columns, texts, strict=True)]
-            self._add("row.each(", [_lambda("auto& e", lines)], ");")
+        per_row = {target: node for target, node in results if target.startswith("v.")}
+        columns = {target: node for target, node in results if target.startswith("e.")}
+        lines, column_texts = self._for_each_column(list(columns.values()))
+        texts = self._outer.write(list(per_row.values()))
+        self._outer.lines += map("{} = {};".format, per_row, texts)
+        if columns:
+            self._add("row.each(", [_lambda("auto& e", [*lines, *map("{} = {};".format, columns, column_texts)])], ");")
         self.lines = self._outer.lines
 
     def _is_ready(self, reduction: Node) -> bool:
@@ -127,7 +144,7 @@ class RowBody:
             name = self._call("moments", "moments", node.args)
             self._learn({node: f"{name}.variance", make("mean", *node.args): f"{name}.mean"})
         elif node := next((node for node in ready if node.op == "max" and node.args[0] in totals), None):
-            name, total = self._call("powers", "exponentials", node.args), totals[node.args[0]]
+            name, total = self._call("exponentials", "exponentials", node.args), totals[node.args[0]]
             # Where the formula subtracts an infinite maximum, its sum is NaN.
             spoilt = f"({name}.total + ({name}.top - {name}.top))" if total.args[0].args[0].args[1] is node else None
             self._learn({node: f"{name}.top", total: spoilt or f"{name}.total"})
@@ -160,12 +177,7 @@ class RowBody:
         """What is the same for a whole row is worked out once, ahead of them."""
         fixed = [node for node in ordered(roots, lambda node: not node.varies) if node.args and not node.varies]
         known = dict(zip(fixed, self._outer.write(fixed, named=True), strict=True))
-        inner = _Cxx(
-            self._names,
-            {node: f"({text})" if " " in text and text[0] != "(" else text for node, text in known.items()},
-            True,
-            self._integers,
-        )
+        inner = _Cxx(self._names, known, True, self._integers)
         texts = inner.write(roots)
         return inner.lines, texts
 

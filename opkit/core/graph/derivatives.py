@@ -1,9 +1,9 @@
 """Differentiates a graph. The result is another graph, so this gives every order, in both modes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opkit.core.graph.nodes import REDUCTIONS, ZERO, Node, make, ordered, tensor, where
 from opkit.core.graph.primitives import PRIMITIVES, Divided, Gated, Slope
@@ -21,8 +21,8 @@ class _Share(NamedTuple):
 
 def _joined(shares: Sequence[_Share]) -> _Share:
     totals: dict[Node | None, Node] = {}
-    for value, condition in shares:
-        totals[condition] = totals.get(condition, ZERO) + value
+    for (value, condition), count in Counter(shares).items():
+        totals[condition] = totals.get(condition, ZERO) + count * value
     if len(totals) == 1:
         return _Share(*next(iter(totals.items()))[::-1])
     conditions = [condition for condition in totals if condition is not None]
@@ -46,9 +46,16 @@ def _summed_over_row(share: _Share) -> _Share:
 
 
 def gradients(
-    outputs: Sequence[Node], seeds: Sequence[Node], inputs: Sequence[Node], wide: Sequence[bool]
+    outputs: Sequence[Node],
+    seeds: Sequence[Node],
+    inputs: Sequence[Node],
+    wide: Sequence[bool],
+    names: dict[Node, str] | None = None,
 ) -> list[Node]:
-    """The gradient of each input, given that of each output. A `wide` output has a value for each column."""
+    """The gradient of each input, given that of each output. A `wide` output has a value for each column.
+
+    For each value in `names`, that gets a name for its gradient.
+    """
     nodes, moving = ordered(outputs), set(inputs)
     for node in nodes:
         if node.args and PRIMITIVES[node.op].slopes and moving.intersection(node.args):
@@ -64,7 +71,10 @@ def gradients(
     for node in reversed(nodes):
         if node in shares and node.args and (rule := PRIMITIVES[node.op].slopes):
             share, slopes = _joined(shares[node]), rule(node, *node.args)
-            for arg, slope in zip(node.args, slopes if type(slopes) is tuple else (slopes,), strict=True):
+            if names and node in names and share.value.args:
+                names.setdefault(share.value, f"grad_{names[node]}")
+            listed: Sequence[Any] = slopes if type(slopes) is tuple else (slopes,)  # a Gated is one slope
+            for arg, slope in zip(node.args, listed, strict=True):
                 if arg in moving and slope is not None:
                     give(arg, _scaled(share, slope), node.varies or node.op in REDUCTIONS)
     return [_joined(shares[each]).settled() if each in shares else ZERO for each in inputs]

@@ -10,7 +10,7 @@ from opkit.core.declare.domains import Choice, Integers
 from opkit.core.graph import cuda, nodes, python, wrapping
 from opkit.core.graph.derivatives import gradients
 from opkit.core.graph.nodes import ONE, WIDTH, Node, ordered, tensors_in
-from opkit.core.graph.tracing import Graph, trace
+from opkit.core.graph.tracing import Graph, definition, trace
 from opkit.core.graph.writing import indented
 from opkit.core.kernel import abi
 from opkit.errors import FormulaError
@@ -62,7 +62,7 @@ class Formulas:
         special = {**options, "width": WIDTH} if self.along_rows else options
         arguments = [special[name] if name in special else self.leaf(name, rename) for name in names]
         graph = trace(self.source.cpu_function(what, names), arguments, self.along_rows, numbers=what != "forward")
-        where = f"{self.source.cpu.__file__}: {what}"
+        where = f"{definition(self.source.cpu_function(what))}: {what}"
         if len(graph.results) != len(results):
             raise FormulaError(
                 f"{where} must return one value for each of {results}, but it returned {len(graph.results)}"
@@ -89,15 +89,17 @@ class Formulas:
         op, forward = self.op, self.forward(options)
         seeds = [ONE] if self.gives_slopes else [self.leaf(name) for name in op.incoming]
         outputs, wide = forward.results[: len(op.outputs)], [self.is_wide(name) for name in op.outputs]
-        found = gradients(outputs, seeds, [self.leaf(name) for name in op.tensors], wide)
+        names = dict(forward.names)
+        found = gradients(outputs, seeds, [self.leaf(name) for name in op.tensors], wide, names)
         for name, gradient in zip(op.tensors, found, strict=True):
+            names.setdefault(gradient, f"grad_{name}")
             kept = {*op.incoming, *(op.needs[name] if op.needs else op.saves)}
             if lacking := sorted(set(tensors_in([gradient])) - kept):
                 raise self.source.mistake(
                     f"the derived gradient of {name} reads {' and '.join(lacking)}, which saves= leaves out; "
                     f"save the inputs, or write {self.backward_name}() in cpu_kernel.py"
                 )
-        return Graph(tuple(found), forward.names)
+        return Graph(tuple(found), names)
 
     def _derivative_text(self) -> str:
         graphs = [(options, self._derived(options)) for options in self.all_options]

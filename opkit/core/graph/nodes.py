@@ -163,6 +163,8 @@ def _simplified(op: str, a: Node, b: Node = ZERO, c: Node = ZERO) -> "Operand | 
             return a
         case "where" if b is c:
             return b
+        case "where" if b is ONE and c is ZERO:
+            return make("real", a)
         case "where" if a.op == "not":
             return where(a.args[0], c, b)
         case "detach" if a.op == "detach" or not a.has_tensor:
@@ -180,7 +182,7 @@ def _constant_power(base: Node, exponent: float) -> "Operand | None":
     if exponent in (0.5, -0.5):
         return make("sqrt" if exponent > 0 else "rsqrt", base)
     if exponent in (-1, -2):
-        return 1 / base**-exponent
+        return (1 / base) ** -exponent
     if exponent in (0, 1):
         return base if exponent else ONE
     if exponent in range(2, 9):

@@ -27,7 +27,7 @@ class Primitive(NamedTuple):
     python: str
     cxx: str
     slopes: Callable[..., Slope | tuple[Slope, ...]] | None = None  # from the result and the arguments; by default 0
-    binds: int = 9  # the higher, the fewer parentheses it needs
+    binds: int = 9  # in Python. The higher, the fewer parentheses it needs.
     takes_numbers: bool = False  # in Python, as long as one argument is a tensor
 
 
@@ -44,7 +44,9 @@ def _function(
 
 def _power_slopes(y: Node, base: Node, exponent: Node) -> tuple[Slope, ...]:
     by_base = exponent * base ** (exponent - 1)
-    by_exponent = Gated(make("ne", base, 0) | (exponent < 0), y * make("log", base))
+    by_exponent: Slope = (growth := y * make("log", base))
+    if base.op != "constant" or base.value == 0:
+        by_exponent = Gated(make("ne", base, 0) | (exponent < 0), growth)
     return by_base if exponent.op == "constant" else Gated(make("ne", exponent, 0), by_base), by_exponent
 
 
@@ -57,6 +59,11 @@ def _clamp_slopes(y: Node, x: Node, low: Node, high: Node) -> tuple[Slope, ...]:
     if high.equals(math.inf) or low.equals(-math.inf):
         return Gated(x >= low if high.equals(math.inf) else x <= high), Gated(x < low), Gated(x > high)
     return Gated((x >= low) & (x <= high)), Gated((x < low) & (low < high)), Gated((x > high) | (high < low))
+
+
+def _angle_slopes(y: Node, a: Node, b: Node) -> tuple[Slope, ...]:
+    square = a * a + b * b
+    return Gated(make("ne", square, 0), b / square), Gated(make("ne", square, 0), -(a / square))
 
 
 def _bell(x: Node) -> Node:
@@ -87,7 +94,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "asin": _function("asin", lambda y, x: make("rsqrt", 1 - x * x)),
     "acos": _function("acos", lambda y, x: -make("rsqrt", 1 - x * x)),
     "atan": _function("atan", lambda y, x: Divided(1 + x * x)),
-    "atan2": _function("atan2", lambda y, a, b: (b / (a * a + b * b), -(a / (a * a + b * b))), count=2),
+    "atan2": _function("atan2", _angle_slopes, count=2),
     "hypot": _function("hypot", lambda y, a, b: (a / y, b / y), count=2),
     "sinh": _function("sinh", lambda y, x: make("cosh", x)),
     "cosh": _function("cosh", lambda y, x: make("sinh", x)),
@@ -116,7 +123,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "minimum": _function("minimum", lambda y, a, b: _extreme_slopes(a > b, b > a, a, b), "opkit::minimum", 2),
     "clamp": _function("clamp", _clamp_slopes, "opkit::clamp", 3),
     "where": Primitive(
-        "torch.where({}, {}, {})", "({} ? {} : {})", lambda y, c, a, b: (None, Gated(c), Gated(~c)), takes_numbers=True
+        "torch.where({}, {}, {})", "{} ? {} : {}", lambda y, c, a, b: (None, Gated(c), Gated(~c)), takes_numbers=True
     ),
     "lt": _infix("<", 2),
     "le": _infix("<=", 2),
@@ -138,5 +145,7 @@ PRIMITIVES: dict[str, Primitive] = {
         "",
         lambda y, x: 2 / WIDTH * (x - make("mean", x)),
     ),
-    "max": Primitive("{}.amax(-1, keepdim=True)", "", _shared_among_ties),
+    "max": Primitive(  # torch refuses an empty row
+        "{0}.amax(-1, keepdim=True) if {0}.shape[-1] else {0}.sum(-1, keepdim=True)", "", _shared_among_ties, binds=0
+    ),
 }

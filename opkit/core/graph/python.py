@@ -42,6 +42,8 @@ class _Python(Block):
 
     def expression(self, node: Node) -> str:
         primitive, args = PRIMITIVES[node.op], node.args
+        if "{0}" in primitive.python and not self.operand(args[0], 0).isidentifier():  # it is written more than once
+            self.give_name(args[0])
         texts, floats = self.operands(node, primitive.python), [i for i, arg in enumerate(args) if not arg.is_condition]
         if node.op == "clamp":
             texts = [self.as_tensor(args[0], texts[0]), *texts[1:]]
@@ -52,7 +54,7 @@ class _Python(Block):
         if primitive.takes_numbers:
             floats = floats[:1] if all(_is_number(args[i]) for i in floats) and not _is_number(node) else []
         texts = [self.as_tensor(args[i], text) if i in floats else text for i, text in enumerate(texts)]
-        return primitive.python.format(*texts, like=self.like)
+        return self.filled(node, primitive.python, texts, like=self.like)
 
     def assignment(self, node: Node, name: str, text: str) -> str:
         return f"{name} = {text}"
@@ -76,7 +78,7 @@ def function(
         known = {WIDTH: f"{identifier(row)}.shape[-1]"} if row else {}
         block = _Python(Names(graph.names, {*_RESERVED, *map(identifier, parameters)}), known)
         block.like = like
-        results = block.write(graph.results)
+        results = block.write_listed(graph.results)
         results = results if numbers else list(map(block.as_tensor, graph.results, results))
         lines = [*block.lines, f"return {', '.join(results)}"]
         condition = " and ".join(f"{identifier(key)} == {value!r}".replace("'", '"') for key, value in options.items())

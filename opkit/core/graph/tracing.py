@@ -14,7 +14,7 @@ from opkit.core.graph.values import Tracing, Value
 from opkit.core.graph.vocabulary import Refusal
 from opkit.errors import FormulaError, describe_error
 
-_NOT_THE_AUTHORS = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent), "<frozen"
+_NOT_THE_AUTHORS = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<frozen"
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def trace(function: Callable[..., Any], arguments: Sequence[Any], along_rows: bo
         tracing.read_dtype
         and _run(function, arguments, Tracing(torch.float64, along_rows), numbers)[0].results != graph.results
     ):
-        raise FormulaError(f"{_definition(function)}: it gives another formula for each dtype; pass that as a number")
+        raise FormulaError(f"{definition(function)}: it gives another formula for each dtype; pass that as a number")
     return graph
 
 
@@ -42,19 +42,21 @@ def _run(
     function: Callable[..., Any], arguments: Sequence[Any], tracing: Tracing, numbers: bool
 ) -> tuple[Graph, Tracing]:
     values = [
-        tracing.value(each, wide=each.varies, squeezed=False if each.has_tensor else None)
+        tracing.value(each, wide=each.varies, squeezed=False if each.has_tensor else None, shared=True)
         if isinstance(each, Node)
         else each
         for each in arguments
     ]
     try:
-        returned = function(*values)
-    except Exception as error:
+        with torch.enable_grad():  # so that the formula's own no_grad shows
+            returned = function(*values)
+    except (Exception, Refusal) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_THE_AUTHORS)]
-        place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else _definition(function)
+        place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else definition(function)
         raise FormulaError(f"{place}: {error if isinstance(error, Refusal) else describe_error(error)}") from None
     is_tuple = isinstance(returned, tuple | list)
-    results = [_result(each, tracing, function, numbers) for each in (returned if is_tuple else [returned])]
+    listed = (returned or [None]) if is_tuple else [returned]
+    results = [_result(each, tracing, function, numbers) for each in listed]
     names = {
         value.node: name
         for frame in tracing.frames
@@ -68,15 +70,18 @@ def _run(
 
 
 def _result(value: Any, tracing: Tracing, function: Callable[..., Any], numbers: bool) -> Value:
-    if isinstance(value, Value) and (numbers or not value.node.is_condition):
-        return value
-    if numbers and isinstance(value, int | float | None):
+    if isinstance(value, Value):
+        if numbers or not (value.node.is_condition or value.is_number):
+            return value
+        kind = "a number" if value.is_number else "a boolean tensor"
+    elif numbers and isinstance(value, int | float | None):
         return tracing.value(as_node(value or 0))
-    kind = "a tensor of its own" if isinstance(value, Tensor) else type(value).__name__
-    kind = "a boolean tensor" if isinstance(value, Value) else kind
-    raise FormulaError(f"{_definition(function)}: it must return floats made from its arguments, not {kind}")
+    else:
+        kind = "a tensor of its own" if isinstance(value, Tensor) else type(value).__name__
+    raise FormulaError(f"{definition(function)}: it must return floats made from its arguments, not {kind}")
 
 
-def _definition(function: Callable[..., Any]) -> str:
+def definition(function: Callable[..., Any]) -> str:
+    """Its file and line."""
     code = getattr(getattr(function, "origin", function), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)

@@ -1,13 +1,11 @@
 """The tensors that a formula gets while it is traced. They hold a node, and no numbers."""
 
 import inspect
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partialmethod
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,27 +13,36 @@ from torch import Tensor
 from opkit.backends.torch_private import bare_tensor
 from opkit.core.graph import nodes
 from opkit.core.graph.nodes import ONE, WIDTH, Node
-from opkit.core.graph.vocabulary import POINTWISE, SYNONYMS, Refusal, Row
+from opkit.core.graph.rows import Row
+from opkit.core.graph.vocabulary import POINTWISE, SYNONYMS, Refusal, truth
 
-_BRANCH = "it branches on a value, which a kernel only knows later; use torch.where"
-_WRITE = "it writes to a tensor in place; make a new value, as in `x = x + 1`"
+_WRITE = "it writes to an input, or to a tensor that shares memory; make a new value, as in `x = x + 1`"
 _AXIS = "a formula may reduce only along its last axis; write dim=-1"
+_SHAPE = "a formula may read only the size of its last axis, as `x.shape[-1]` or `x.shape[-1:]`"
+_READ = "it turns a value into a Python number; use torch's functions and operators, as in `x ** 0.5`"
 _REFUSED = {
-    "__bool__": _BRANCH,
+    "__bool__": "it branches on a value, which a kernel only knows later; use torch.where, or pass a bool or a string",
     **dict.fromkeys(
-        ("__float__", "__int__", "__index__", "item", "tolist", "numpy"),
-        "it turns a value into a Python number; use torch's functions and operators, as in `x ** 0.5`",
+        ("__float__", "__int__", "__index__", "__complex__", "__array__", "item", "tolist", "numpy"), _READ
     ),
     **dict.fromkeys(("max", "min"), "use amax or amin along the last axis, or maximum or minimum of two values"),
-    **dict.fromkeys((f"__{name}__" for name in ("setitem", "ipow", "iand", "ior")), _WRITE),
+    "__setitem__": "it writes to a part of a tensor; use torch.where",
+    **dict.fromkeys(("dim", "ndim", "numel", "__len__"), _SHAPE),
 }
+_IN_PLACE = {f"__i{name}__": name for name in "add sub mul div truediv floordiv mod pow and or xor".split()}
+# In torch, these may give the same memory back.
+_VIEWS = frozenset(
+    "detach data contiguous pos positive to type type_as expand_as broadcast_tensors squeeze unsqueeze getitem".split()
+)
+_ALIASES = {"axis": "dim", "keepdims": "keepdim", "ord": "p", "x": "input", "x1": "input", "y": "other", "x2": "other"}
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
+_CASTS |= {"bool": torch.bool, "int": torch.int32, "long": torch.int64}
 # After the input, in torch's order. Others are (dim, keepdim).
 _POSITIONS = {
-    **dict.fromkeys(("var", "std"), ("dim", "unbiased", "keepdim")),
+    **dict.fromkeys(("var", "std", "var_mean", "std_mean"), ("dim", "unbiased", "keepdim")),
     **dict.fromkeys(("softmax", "log_softmax", "softmin"), ("dim", "dtype")),
-    "norm": ("p", "dim", "keepdim"),
-    "vector_norm": ("ord", "dim", "keepdim"),
+    **dict.fromkeys(("norm", "vector_norm"), ("p", "dim", "keepdim")),
+    **dict.fromkeys(("cosine_similarity", "vecdot"), ("other", "dim", "eps")),
     "normalize": ("p", "dim", "eps"),
     "layer_norm": ("normalized_shape", "weight", "bias", "eps", "cudnn_enable"),
     "rms_norm": ("normalized_shape", "weight", "eps"),
@@ -52,9 +59,13 @@ class Tracing:
     used_rows: bool = False
     frames: dict[FrameType, None] = field(default_factory=dict)  # whose local names are kept
 
-    def value(self, node: nodes.Operand, *, wide: bool = False, squeezed: bool | None = None) -> "Value":
+    def value(
+        self, node: nodes.Operand, *, wide: bool = False, squeezed: bool | None = None, shared: bool = False
+    ) -> "Value":
         value: Value = bare_tensor(Value)
-        value.tracing, value.node, value.wide, value.squeezed = self, nodes.as_node(node), wide, squeezed
+        node = nodes.as_node(node)
+        value.node = node if torch.is_grad_enabled() else POINTWISE["detach"](node)
+        value.tracing, value.wide, value.squeezed, value.shared = self, wide, squeezed, shared
         return value
 
     def require_rows(self) -> None:
@@ -71,10 +82,15 @@ class _Shape:
 
     def __getitem__(self, index: object) -> Any:
         if index not in (-1, slice(-1, None)) or self._value.squeezed is not False:
-            raise Refusal("a formula may read only the size of its last axis, as `x.shape[-1]`")
+            raise Refusal(_SHAPE)
         self._value.tracing.require_rows()
         width = self._value.tracing.value(WIDTH) if self._value.wide else 1
         return width if index == -1 else (width,)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Refusal(_SHAPE)
+
+    __eq__ = __hash__ = __len__ = _refuse
 
 
 class Value(Tensor):
@@ -82,24 +98,24 @@ class Value(Tensor):
     node: Node
     wide: bool  # its last axis is the row's; otherwise that has the size 1
     squeezed: bool | None  # a reduction has taken its last axis. A number has None.
+    shared: bool  # it is an input, or in torch it would share memory with another tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    @property
+    def is_number(self) -> bool:
+        return self.squeezed is None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """So that `isinstance(eps, float)` takes the branch that it takes on the CPU."""
+        return Value if not self.is_number else int if self.node is WIDTH else float
+
+    def __hash__(self) -> int:
+        if self.is_number:  # no dict or set would hold it
+            raise Refusal(_READ)
+        return id(self)
+
+    def __repr__(self, *_: Any, **__: Any) -> str:
         return "<a traced value>"
-
-    def _rebound(self, operation: Callable[[Any, Any], Any], other: Any) -> Any:
-        """`y += 1` changes every name for that tensor, as in torch."""
-        if self.node.op == "tensor":
-            raise Refusal(_WRITE)
-        result = operation(self, other)
-        if self.squeezed is None:  # a Python number is never changed
-            return result
-        self.node = result.node
-        return self
-
-    __iadd__ = partialmethod(_rebound, operator.add)  # type: ignore[assignment]
-    __isub__ = partialmethod(_rebound, operator.sub)  # type: ignore[assignment]
-    __imul__ = partialmethod(_rebound, operator.mul)  # type: ignore[assignment]
-    __itruediv__ = partialmethod(_rebound, operator.truediv)  # type: ignore[assignment]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -109,27 +125,43 @@ class Value(Tensor):
         if not all(isinstance(each, Value) for each in given):
             raise Refusal("it uses a tensor that is not one of its arguments; pass that in, or use a Python number")
         values: list[Value] = given  # type: ignore[assignment]
-        writes = name.endswith("_") and not name.endswith("__")
-        if writes or options.pop("inplace", False) or options.pop("out", None) is not None:
-            raise Refusal(_WRITE)
+        if not values:
+            raise _unknown(name)
+        if options.pop("out", None) is not None:
+            raise Refusal("it writes to out=; use the value that the function returns")
         if name == "__bool__" and values[0].node is WIDTH:  # an empty row runs the same code as any other
             return True
         if name in ("max", "min") and len(values) == 2:
             name += "imum"
         if name in _REFUSED:
             raise Refusal(_REFUSED[name])
-        name = name.strip("_").removeprefix("special_").removeprefix("linalg_")
+        writes = options.pop("inplace", False) or name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+        name = _IN_PLACE.get(name, name).strip("_").removeprefix("special_").removeprefix("linalg_")
         if name == "where" and func is not torch.where:  # the method's own tensor comes first
             args = [*args[1:2], args[0], *args[2:]] if len(args) > 1 else [options.pop("condition"), args[0]]
-        if not values:
-            raise _unknown(name)
         _note_frames(values[0].tracing, sys._getframe(1))
-        return _apply(SYNONYMS.get(name, name), values, args, options)
+        result = _apply(SYNONYMS.get(name, name), values, args, options)
+        if name in _VIEWS:
+            for each in (*values, *(result if isinstance(result, tuple) else [result])):
+                each.shared = True
+        return _written(values[0], result) if writes else result
+
+
+def _written(target: Value, result: Value) -> Value:
+    """`y += 1` changes every name for that tensor, as in torch. A Python number is never changed."""
+    if target.is_number:
+        return result
+    if target.shared or target.wide != result.wide or not torch.is_grad_enabled():
+        raise Refusal(_WRITE)
+    target.node = result.node
+    return target
 
 
 def _note_frames(tracing: Tracing, frame: FrameType | None) -> None:
-    while frame is not None and frame.f_globals.get("__name__") != "opkit.core.graph.tracing":
-        if not str(frame.f_globals.get("__name__")).startswith(("torch.", "opkit.core.")):
+    while frame is not None and (module := frame.f_globals.get("__name__")) != "opkit.core.graph.tracing":
+        if module == "torch.autograd.function":
+            raise Refusal("it calls an autograd.Function, whose backward a trace would miss; use detach, or a folder")
+        if not f"{module}.".startswith(("torch.", "opkit.core.")):
             tracing.frames[frame] = None
         frame = frame.f_back
 
@@ -145,13 +177,8 @@ def _apply(name: str, values: list[Value], args: Sequence[Any], options: dict[st
     if name in POINTWISE:
         _check_dtype(tracing, options.pop("dtype", None))
         return _like(values, _called(name, POINTWISE[name], args, options))
-    if name in ("to", "type_as", *_CASTS):
-        target = _CASTS.get(name) or (*args[1:], *options.values())[0]
-        if not first.node.is_condition:
-            _check_dtype(tracing, target if isinstance(target, torch.dtype) else None)
-        elif target is torch.bool:
-            return first
-        return _like([first], nodes.make("real", first.node) if first.node.is_condition else first.node)
+    if name in ("to", "type", "type_as", *_CASTS):
+        return _cast(first, [_CASTS[name]] if name in _CASTS else [*args[1:], *options.values()])
     if name == "dtype":
         tracing.read_dtype = True
         return torch.bool if first.node.is_condition else tracing.dtype
@@ -160,13 +187,26 @@ def _apply(name: str, values: list[Value], args: Sequence[Any], options: dict[st
     if name in ("broadcast_tensors", "expand_as"):
         results = tuple(_like(values, value.node) for value in values)
         return results if name == "broadcast_tensors" else results[0]
-    if name in ("new_full", "new_zeros", "new_ones") and args[1] == ():
+    if name == "new_tensor" and not options and isinstance(args[1], int | float):
+        return tracing.value(_operand(args[1]))
+    if name in ("new_full", "new_zeros", "new_ones") and not options and args[1] == ():
         return tracing.value(_operand(args[2]) if name == "new_full" else float(name == "new_ones"))
     if (name, (*args[1:], *options.values())) in (("unsqueeze", (-1,)), ("getitem", ((..., None),))) and first.squeezed:
         return tracing.value(first.node, squeezed=False)
     if name == "squeeze" and (*args[1:], *options.values()) == (-1,) and first.squeezed is False and not first.wide:
         return tracing.value(first.node, squeezed=True)
     raise _unknown(name)
+
+
+def _cast(value: Value, targets: Sequence[Any]) -> Value:
+    if len(targets) != 1 or not isinstance(target := targets[0], torch.dtype | Value):
+        raise Refusal("a formula may cast only as in `mask.to(x.dtype)`; its tensors are on one device already")
+    if target.node.is_condition if isinstance(target, Value) else target is torch.bool:
+        return _like([value], truth(value.node))
+    if value.node.is_condition:
+        return _like([value], nodes.make("real", value.node))
+    _check_dtype(value.tracing, None if isinstance(target, Value) else target)
+    return _like([value], value.node)
 
 
 def _check_dtype(tracing: Tracing, dtype: torch.dtype | None) -> None:
@@ -199,14 +239,17 @@ def _like(values: Sequence[Value], node: nodes.Operand) -> Value:
     return values[0].tracing.value(node, wide=any(value.wide for value in values), squeezed=next(iter(ranks), None))
 
 
-def _along_row(name: str, values: list[Value], args: Sequence[Any], options: dict[str, Any]) -> Value:
+def _along_row(name: str, values: list[Value], args: Sequence[Any], options: dict[str, Any]) -> Any:
+    options = {_ALIASES.get(key, key): option for key, option in options.items()}
     options = dict(zip(("input", *_POSITIONS.get(name, ("dim", "keepdim"))), args, strict=False)) | options
     input: Value = options.pop("input")
     input.tracing.require_rows()
     _check_dtype(input.tracing, options.pop("dtype", None))
     options.pop("cudnn_enable", None)
     keepdim = options.pop("keepdim", False)
-    axes = options.pop("normalized_shape" if name in Row.NORMS else "dim", None)
+    axes = options.pop("normalized_shape" if name in Row.NORMS else "dim", -1 if name == "vecdot" else None)
+    if isinstance(axes, _Shape):  # it may have several axes
+        raise Refusal(_SHAPE)
     axes = axes if isinstance(axes, list | tuple) else [axes]
     if (
         len(axes) != 1
@@ -214,7 +257,10 @@ def _along_row(name: str, values: list[Value], args: Sequence[Any], options: dic
         or not (name in Row.NORMS or (type(axes[0]) is int and axes[0] == -1))
     ):
         raise Refusal(_AXIS)
-    node = _called(name, getattr(Row(WIDTH if input.wide else ONE), name), [input], options)
-    if name in Row.REDUCING:
-        return input.tracing.value(node, squeezed=not keepdim)
-    return _like(values, node)
+    wide = _like(values, ONE).wide if "other" in options else input.wide
+    found = _called(name, getattr(Row(WIDTH if wide else ONE), name), [input], options)
+    if name not in Row.REDUCING:
+        return _like(values, found)
+    if isinstance(found, tuple):
+        return tuple(input.tracing.value(node, squeezed=not keepdim) for node in found)
+    return input.tracing.value(found, squeezed=not keepdim)

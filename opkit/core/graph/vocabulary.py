@@ -8,29 +8,38 @@ from typing import Any
 from opkit.core.graph.nodes import Node, Operand, as_node, make, where
 
 
-class Refusal(Exception):
-    """Why a formula cannot be traced, and what to do."""
+class Refusal(BaseException):
+    """Why a formula cannot be traced, and what to do. A formula's own `except Exception` must not hide it."""
 
 
-def _require(holds: bool, problem: str) -> None:
+def require(holds: bool, problem: str) -> None:
     if not holds:
         raise Refusal(problem)
 
 
-def _truth(x: Node) -> Node:
+def truth(x: Node) -> Node:
     return x if x.is_condition else make("ne", x, 0)
 
 
 def _logical(combine: Callable[[Node, Node], Node]) -> Callable[..., Node]:
-    return lambda input, other: combine(_truth(as_node(input)), _truth(as_node(other)))
+    return lambda input, other: combine(truth(as_node(input)), truth(as_node(other)))
+
+
+def _are_conditions(*operands: Operand) -> bool:
+    return all(isinstance(each, Node) and each.is_condition for each in operands)
 
 
 def _add(input: Node, other: Operand, alpha: Operand = 1) -> Node:
-    both_conditions = all(isinstance(each, Node) and each.is_condition for each in (input, other))
-    return input | as_node(other) if both_conditions else input + as_node(alpha) * other
+    return input | as_node(other) if _are_conditions(input, other) else input + as_node(alpha) * other
+
+
+def _where(condition: Node, input: Operand, other: Operand) -> Node:
+    chosen = where(truth(condition), input, other)
+    return truth(chosen) if _are_conditions(input, other) else chosen
 
 
 def _div(input: Node, other: Operand, rounding_mode: str | None = None) -> Node:
+    require(rounding_mode in (None, "trunc", "floor"), 'rounding_mode must be None, "trunc" or "floor"')
     if rounding_mode == "floor":
         return make("floor_divide", input, other)
     return make("trunc", input / other) if rounding_mode else input / other
@@ -41,7 +50,7 @@ def _remainder(input: Node, other: Operand) -> Node:
     return where(make("ne", rest, 0) & make("ne", rest < 0, other < 0), rest + other, rest)
 
 
-def _clamp(input: Node, min: "Operand | None" = None, max: "Operand | None" = None) -> Node:
+def clamp(input: Node, min: "Operand | None" = None, max: "Operand | None" = None) -> Node:
     return make("clamp", input, -math.inf if min is None else min, math.inf if max is None else max)
 
 
@@ -58,6 +67,7 @@ def _softplus(input: Node, beta: Operand = 1, threshold: Operand = 20) -> Node:
 
 
 def _gelu(input: Node, approximate: str = "none") -> Node:
+    require(approximate in ("none", "tanh"), 'approximate must be "none" or "tanh"')
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         return input * make("sigmoid", math.sqrt(8 / math.pi) * (input + 0.044715 * input**3))
     return input * _normal_cdf(input)
@@ -80,13 +90,35 @@ def _nan_to_num(
 
 
 def _logit(input: Node, eps: "Operand | None" = None) -> Node:
-    share = input if eps is None else _clamp(input, eps, 1 - eps)
-    return make("log", share / (1 - share))
+    share = input if eps is None else clamp(input, eps, 1 - eps)
+    return make("log", share) - make("log1p", -share)
+
+
+def _lerp(input: Node, end: Node, weight: Operand) -> Node:
+    """From the nearer end, so that both ends are exact."""
+    early, late = input + weight * (end - input), end - (end - input) * (1 - weight)
+    if isinstance(weight, Node):
+        return where(make("abs", weight) < 0.5, early, late)
+    return early if abs(weight) < 0.5 else late
+
+
+def _sinc(input: Node) -> Node:
+    """Near 0 the quotient's derivatives would cancel, so its series stands in."""
+    angle = math.pi * input
+    square, series = angle * angle, as_node(1)
+    for order in (10, 8, 6, 4, 2):
+        series = 1 - square * series * (1 / (order * (order + 1)))
+    return where(square < 0.04, series, make("sin", angle) / angle)
+
+
+def _times_log(input: Node, other: Operand, log: str = "log") -> Node:
+    factor = make(log, other)
+    return where(make("eq", input, 0) & ~_is_finite(factor) & ~make("isnan", other), 0, input * factor)
 
 
 def _loss(formula: Callable[..., Node]) -> Callable[..., Node]:
     def loss(*args: Any, reduction: str = "mean", weight: "Node | None" = None, **options: Any) -> Node:
-        _require(reduction == "none", 'a loss needs reduction="none"; reduce it outside the formula')
+        require(reduction == "none", 'a loss needs reduction="none"; reduce it outside the formula')
         value = formula(*args, **{name: option for name, option in options.items() if option is not None})
         return value if weight is None else value * weight
 
@@ -103,50 +135,75 @@ def _huber(input: Node, target: Node, delta: Operand = 1) -> Node:
     return where(size <= delta, 0.5 * (gap * gap), delta * (size - 0.5 * delta))
 
 
+def _smooth_l1(input: Node, target: Node, beta: Operand = 1) -> Node:
+    size = make("abs", gap := input - target)
+    return where(size < beta, 0.5 * (gap * gap) / beta, size - 0.5 * beta)
+
+
+def _cross_entropy_of_shares(input: Node, target: Node) -> Node:
+    return (target - 1) * clamp(make("log1p", -input), -100) - target * clamp(make("log", input), -100)
+
+
+def _kl_div(input: Node, target: Node, log_target: bool = False) -> Node:
+    return make("exp", target) * (target - input) if log_target else _times_log(target, target) - target * input
+
+
 def _primitive(name: str) -> Callable[..., Node]:
     return lambda input, other=None: make(name, input) if other is None else make(name, input, other)
 
 
 _SAME_NAME = (
-    "mul neg exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan atan2 hypot sinh cosh tanh asinh acosh atanh "
+    "neg exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan atan2 hypot sinh cosh tanh asinh acosh atanh "
     "erf erfc erfinv sigmoid logaddexp abs copysign sign floor ceil trunc round floor_divide fmod maximum minimum "
-    "lt le eq ne isnan isinf detach"
+    "lt le eq ne isnan isinf"
 )
 
 POINTWISE: dict[str, Callable[..., Operand]] = {
     **{name: _primitive(name) for name in _SAME_NAME.split()},
+    "detach": lambda input: input if input.is_condition else make("detach", input),
     "add": _add,
+    "mul": lambda input, other: input & other if _are_conditions(input, other) else input * other,
     "sub": lambda input, other, alpha=1: input - as_node(alpha) * other,
-    "rsub": lambda input, other: other - input,
+    "rsub": lambda input, other, alpha=1: other - alpha * input,
     "div": _div,
     "rdiv": lambda input, other: other / input,
     "pow": lambda input, exponent: make("pow", input, exponent),
     "rpow": lambda input, other: make("pow", other, input),
     "remainder": _remainder,
+    "rmod": lambda input, other: _remainder(as_node(other), input),
+    "rfloordiv": lambda input, other: make("floor_divide", other, input),
+    "fmax": lambda input, other: where((input >= other) | make("isnan", other), input, other),
+    "fmin": lambda input, other: where((input <= other) | make("isnan", other), input, other),
+    "deg2rad": lambda input: input * (math.pi / 180),
+    "rad2deg": lambda input: input * (180 / math.pi),
+    "sinc": _sinc,
     "reciprocal": lambda input: 1 / input,
     "square": lambda input: input * input,
     "frac": lambda input: input - make("trunc", input),
     "exp2": lambda input: make("pow", 2, input),
     "log2": lambda input: make("log", input) * math.log2(math.e),
     "log10": lambda input: make("log", input) * math.log10(math.e),
-    "xlogy": lambda input, other: where(make("eq", input, 0) & (other <= 0), 0, input * make("log", other)),
+    "xlogy": lambda input, other: _times_log(input, other),
+    "xlog1py": lambda input, other: _times_log(input, other, "log1p"),
     "logit": _logit,
     "ndtr": _normal_cdf,
-    "lerp": lambda input, end, weight: input + weight * (end - input),
+    "lerp": _lerp,
     "addcmul": lambda input, tensor1, tensor2, value=1: input + value * tensor1 * tensor2,
     "addcdiv": lambda input, tensor1, tensor2, value=1: input + value * tensor1 / tensor2,
     "gt": lambda input, other: input > other,
     "ge": lambda input, other: input >= other,
     "isfinite": _is_finite,
+    "isposinf": lambda input: make("eq", input, math.inf),
+    "isneginf": lambda input: make("eq", input, -math.inf),
     "logical_and": _logical(Node.__and__),
     "logical_or": _logical(Node.__or__),
     "logical_xor": _logical(partial(make, "ne")),
-    "logical_not": lambda input: ~_truth(input),
-    "where": lambda condition, input, other: where(_truth(condition), input, other),
-    "masked_fill": lambda input, mask, value: where(_truth(mask), value, input),
-    "clamp": _clamp,
-    "clamp_min": lambda input, min: _clamp(input, min),
-    "clamp_max": lambda input, max: _clamp(input, None, max),
+    "logical_not": lambda input: ~truth(input),
+    "where": _where,
+    "masked_fill": lambda input, mask, value: _where(mask, value, input),
+    "clamp": clamp,
+    "clamp_min": lambda input, min: clamp(input, min),
+    "clamp_max": lambda input, max: clamp(input, None, max),
     "nan_to_num": _nan_to_num,
     "clone": lambda input: input,
     "zeros_like": lambda input: 0,
@@ -175,6 +232,9 @@ POINTWISE: dict[str, Callable[..., Operand]] = {
     "mse_loss": _loss(lambda input, target: (input - target) ** 2),
     "l1_loss": _loss(lambda input, target: make("abs", input - target)),
     "huber_loss": _loss(_huber),
+    "smooth_l1_loss": _loss(_smooth_l1),
+    "binary_cross_entropy": _loss(_cross_entropy_of_shares),
+    "kl_div": _loss(_kl_div),
 }
 
 SYNONYMS = {
@@ -188,91 +248,7 @@ SYNONYMS = {
     **dict.fromkeys(("invert", "bitwise_not"), "logical_not"),
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     **{"rtruediv": "rdiv", "floordiv": "floor_divide", "mod": "remainder", "subtract": "sub", "negative": "neg"},
-    **{
-        "absolute": "abs",
-        "sgn": "sign",
-        "clip": "clamp",
-        "expit": "sigmoid",
-        "sym_max": "maximum",
-        "sym_min": "minimum",
-    },
+    **{"absolute": "abs", "sgn": "sign", "clip": "clamp", "expit": "sigmoid", "fix": "trunc", "data": "detach"},
+    **{"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne"},
+    **{"sym_max": "maximum", "sym_min": "minimum"},
 }
-
-
-class Row:
-    """The functions along the last axis, for a tensor with `width` columns. The tracer has checked the axis."""
-
-    REDUCING = frozenset(("sum", "mean", "var", "std", "amax", "amin", "norm", "vector_norm", "logsumexp"))
-    SPREADING = frozenset(("softmax", "log_softmax", "softmin", "normalize"))
-    NORMS = frozenset(("layer_norm", "rms_norm"))
-
-    def __init__(self, width: Node) -> None:
-        self._width = width
-
-    def sum(self, input: Node) -> Node:
-        return make("sum", input) if input.varies else input * self._width
-
-    def mean(self, input: Node) -> Node:
-        return make("mean", input)
-
-    def var(self, input: Node, unbiased: bool | None = None, correction: "Operand | None" = None) -> Node:
-        lost = as_node(float(unbiased is not False) if correction is None else correction)
-        variance = make("variance", input)
-        return variance if lost.equals(0) else variance * self._width / _clamp(self._width - lost, 0)
-
-    def std(self, input: Node, **options: Any) -> Node:
-        return _root(self.var(input, **options))
-
-    def amax(self, input: Node) -> Node:
-        return make("max", input)
-
-    def amin(self, input: Node) -> Node:
-        return -make("max", -input)
-
-    def norm(self, input: Node, p: Any = 2) -> Node:
-        _require(not isinstance(p, Node) and p != 0, "a norm's order must be a constant other than 0")
-        if p in (2, "fro", None):
-            return _root(self.sum(input * input))
-        size = make("abs", input)
-        if math.isinf(p):
-            return self.amax(size) if p > 0 else self.amin(size)
-        total = self.sum(size**p)
-        return total if p == 1 else where(make("eq", total, 0), 0, total ** (1 / p))
-
-    def vector_norm(self, input: Node, ord: Any = 2) -> Node:
-        return self.norm(input, ord)
-
-    def logsumexp(self, input: Node) -> Node:
-        top = make("detach", self.amax(input))
-        shift = where(make("isinf", top), 0, top)
-        return shift + make("log", self.sum(make("exp", input - shift)))
-
-    def softmax(self, input: Node) -> Node:
-        powers = make("exp", input - make("detach", self.amax(input)))
-        return powers / self.sum(powers)
-
-    def softmin(self, input: Node) -> Node:
-        return self.softmax(-input)
-
-    def log_softmax(self, input: Node) -> Node:
-        shifted = input - make("detach", self.amax(input))
-        return shifted - make("log", self.sum(make("exp", shifted)))
-
-    def normalize(self, input: Node, p: Any = 2, eps: Operand = 1e-12) -> Node:
-        return input / _clamp(self.norm(input, p), eps)
-
-    def layer_norm(
-        self, input: Node, weight: "Node | None" = None, bias: "Node | None" = None, eps: Operand = 1e-5
-    ) -> Node:
-        normed = (input - make("mean", input)) * make("rsqrt", make("variance", input) + eps)
-        return normed * (1 if weight is None else weight) + (0 if bias is None else bias)
-
-    def rms_norm(self, input: Node, weight: "Node | None" = None, eps: "Operand | None" = None) -> Node:
-        if eps is None:
-            raise Refusal("rms_norm needs eps=, whose default depends on the dtype")
-        return input * make("rsqrt", make("mean", input * input) + eps) * (1 if weight is None else weight)
-
-
-def _root(square: Node) -> Node:
-    """With the slope 0 at 0, as torch's norms have."""
-    return where(make("eq", square, 0), 0, make("sqrt", square))
