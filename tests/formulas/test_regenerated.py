@@ -1,0 +1,19 @@
+"""The cheap form of scripts/regenerate.py."""
+
+import pytest
+
+from opkit.core.discovery import open_folder
+from opkit.testing.checks import rerun
+from scripts.regenerate import op_names, stripped
+
+
+def test_every_built_in_follows_from_its_forward(tmp_path):
+    assert len(names := op_names()) >= 43
+    for name in names:
+        generated = open_folder(stripped(name, tmp_path)).op.source.generated
+        assert sorted(generated) == ["cpu_kernel.py", "op.cu"], name
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "softmax", "pow"])
+def test_derived_gradient(name, tmp_path):
+    rerun(stripped(name, tmp_path), "derivative", "reference")
