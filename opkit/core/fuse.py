@@ -20,6 +20,7 @@ from opkit.core.declare.tensors import TensorSpec, column, per_row, row
 from opkit.core.elementwise import Elementwise
 from opkit.core.folder.source import Unfiled, is_op_name
 from opkit.core.graph import cuda, nodes, python
+from opkit.core.graph.functions import binder_of, frozen
 from opkit.core.graph.tracing import Graph, trace
 from opkit.core.graph.values import Value
 from opkit.core.rowwise import Rowwise
@@ -28,6 +29,7 @@ from opkit.errors import InputError, InputTypeError, UsageError
 
 # What an argument is. None, a bool or a string stands for itself, as a 1-tuple: each value has a kernel of its own.
 Kind = str | tuple[Any]
+Masks = tuple[int, ...]  # the positions of boolean tensors
 _ROLES: dict[str, Callable[[], TensorSpec]] = {"row": row, "column": column, "per_row": per_row}
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
 
@@ -71,9 +73,10 @@ class Fused:
         self.name = function.__name__ if is_op_name(function.__name__) else "fused"
         if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in self.parameters.values()):
             raise UsageError(f"{self.name}: a fused function must name each argument, with no *args or **kwargs")
-        self._in_order = _binder(function)
+        self._names = tuple(self.parameters)
+        self._in_order = binder_of(function)
         self._serial = next(_serials)
-        self.variants: dict[tuple[Kind, ...], Variant] = {}
+        self.variants: dict[tuple[Kind | int, ...], Variant] = {}
         _fused[self._serial] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -81,9 +84,12 @@ class Fused:
         if not is_dynamo_compiling() and Value in map(type, given):  # it becomes a part of the formula that calls it
             return self.__wrapped__(*args, **kwargs)
         kinds = tuple([self._kind(each) for each in given])
-        variant = self._variant_for(kinds)
+        masks = tuple([i for i, each in enumerate(given) if kinds[i] == "tensor" and not each.is_floating_point()])
+        if masks:
+            given = self._with_float_masks(given, masks)
+        variant = self._variant_for(kinds, masks)
         if variant.op is None:
-            return self._along_rows(given, kinds, variant)
+            return self._along_rows(given, kinds, masks, variant)
         results = variant.op(*[given[i] for i in variant.tensors], *[given[i] for i in variant.scalars])
         return (results,) if variant.graph.is_tuple and isinstance(results, Tensor) else results
 
@@ -98,13 +104,24 @@ class Fused:
             f"{self.name}: an argument must be a tensor, number, bool, string or None, not {type(value).__name__}"
         )
 
-    def _variant_for(self, kinds: tuple[Kind, ...]) -> Variant:
-        variant: Variant = (
-            getattr(self, _attribute_with(self._serial, kinds)) if is_dynamo_compiling() else self.variant(kinds)
-        )
+    def _with_float_masks(self, given: list[Any], masks: Masks) -> list[Any]:
+        """The families take only floats."""
+        for i in masks:
+            if given[i].dtype != torch.bool:
+                raise InputTypeError(
+                    f"{self.name}: {self._names[i]} has the dtype {given[i].dtype}; cast it to a floating-point one"
+                )
+        if not (floats := [t for t in given if isinstance(t, Tensor) and t.is_floating_point()]):
+            raise InputTypeError(f"{self.name}: at least one argument must be a floating-point tensor")
+        return [each.to(layout.promoted_dtype(floats)) if i in masks else each for i, each in enumerate(given)]
+
+    def _variant_for(self, kinds: tuple[Kind, ...], masks: Masks) -> Variant:
+        if not is_dynamo_compiling():
+            return self.variant(kinds, masks)
+        variant: Variant = getattr(self, _attribute_with(self._serial, kinds, masks))
         return variant
 
-    def _along_rows(self, given: list[Any], kinds: tuple[Kind, ...], traced: Variant) -> Any:
+    def _along_rows(self, given: list[Any], kinds: tuple[Kind, ...], masks: Masks, traced: Variant) -> Any:
         """Each tensor gets the role that its shape allows."""
         tensors = [given[i] for i in traced.tensors]
         if not (shape := layout.broadcast_shape([t.shape for t in tensors])):
@@ -114,7 +131,7 @@ class Fused:
         if "row" not in roles:
             roles[roles.index("column")] = "row"
         remaining = iter(roles)
-        variant = self._variant_for(tuple([next(remaining) if kind == "tensor" else kind for kind in kinds]))
+        variant = self._variant_for(tuple([next(remaining) if kind == "tensor" else kind for kind in kinds]), masks)
         by_position = dict(zip(traced.tensors, roles, strict=True))
         first, *others = [_in_role(given[i], by_position[i], shape) for i in variant.tensors]
         results = variant.op(
@@ -125,14 +142,14 @@ class Fused:
         shaped = [t if graph.wide[i] or graph.squeezed[i] else t.unsqueeze(-1) for i, t in enumerate(results)]
         return tuple(shaped) if graph.is_tuple else shaped[0]
 
-    def variant(self, kinds: tuple[Kind, ...] | None = None) -> Variant:
+    def variant(self, kinds: tuple[Kind, ...] | None = None, masks: Masks = ()) -> Variant:
         """By default, that for tensors of one shape and the other arguments' defaults."""
         if kinds is None:
             kinds = tuple(map(self._usual_kind, self.parameters.values()))
             if self.variant(kinds).op is None:
                 kinds = tuple("row" if kind == "tensor" else kind for kind in kinds)
-        if (known := self.variants.get(kinds)) is None:
-            known = self.variants.setdefault(kinds, self._build(kinds))
+        if (known := self.variants.get(kinds + masks)) is None:
+            known = self.variants.setdefault(kinds + masks, self._build(kinds, masks))
         return known
 
     def _usual_kind(self, parameter: inspect.Parameter) -> Kind:
@@ -146,7 +163,7 @@ class Fused:
         text: str = self.variant().op.source.generated["op.cu"]
         return text
 
-    def _build(self, kinds: tuple[Kind, ...]) -> Variant:
+    def _build(self, kinds: tuple[Kind, ...], masks: Masks) -> Variant:
         """Where the function reduces and the tensors have no roles yet, the variant has no op."""
         names = _op_names(list(self.parameters))
         tensors = [i for i, kind in enumerate(kinds) if kind == "tensor" or kind in _ROLES]
@@ -158,7 +175,7 @@ class Fused:
         leaves = [nodes.tensor(names[i], kinds[i] != "per_row") for i in tensors] + [
             nodes.scalar(names[i]) for i in scalars
         ]
-        call = self._by_position(kinds, [*tensors, *scalars])
+        call = self._by_position(kinds, [*tensors, *scalars], masks)
         graph = trace(call, leaves, along_rows=True)
         if graph.uses_rows and "row" not in kinds:
             return Variant(None, graph, tuple(tensors), tuple(scalars))
@@ -182,15 +199,15 @@ class Fused:
             op = Elementwise(source, {names[i]: reals() for i in tensors}, numbers, outputs=outputs)
         return Variant(op, graph, tuple(tensors), tuple(scalars))
 
-    def _by_position(self, kinds: Sequence[Kind], positions: Sequence[int]) -> Callable[..., Any]:
+    def _by_position(self, kinds: Sequence[Kind], positions: Sequence[int], masks: Masks) -> Callable[..., Any]:
         """The function, taking only the arguments at `positions`."""
-        function, parameters = self.__wrapped__, list(self.parameters.values())
+        function, parameters = frozen(self.__wrapped__), list(self.parameters.values())
         count = sum(each.kind != each.KEYWORD_ONLY for each in parameters)
 
         def call(*values: Any) -> Any:
             given = [kind[0] for kind in kinds]
             for position, value in zip(positions, values, strict=True):
-                given[position] = value
+                given[position] = value != 0 if position in masks else value
             return function(*given[:count], **{parameters[i].name: given[i] for i in range(count, len(given))})
 
         call.origin = function  # type: ignore[attr-defined]
@@ -210,27 +227,12 @@ class Fused:
 
 
 @constant_to_dynamo
-def _attribute_with(serial: int, kinds: tuple[Kind, ...]) -> str:
+def _attribute_with(serial: int, kinds: tuple[Kind, ...], masks: Masks) -> str:
     """Builds a variant outside Dynamo's trace, which then finds it as an attribute: its view of a dict would be old."""
     fused = _fused[serial]
-    variant = fused.variant(kinds)
-    setattr(fused, name := f"_variant_{list(fused.variants).index(kinds)}", variant)
+    variant = fused.variant(kinds, masks)
+    setattr(fused, name := f"_variant_{list(fused.variants).index(kinds + masks)}", variant)
     return name
-
-
-def _binder(function: Any) -> Callable[..., tuple[Any, ...]]:
-    """Takes the function's arguments, and gives them all in order. `Signature.bind` would cost more than a launch."""
-    signature = inspect.signature(function)
-    bare = [each.replace(annotation=each.empty, default=each.empty) for each in signature.parameters.values()]
-    binder: Any = eval(
-        f"lambda {str(inspect.Signature(bare))[1:-1]}: ({''.join(f'{each.name}, ' for each in bare)})",
-        {"__name__": __name__},
-    )
-    given = [each for each in signature.parameters.values() if each.default is not each.empty]
-    binder.__defaults__ = tuple(each.default for each in given if each.kind != each.KEYWORD_ONLY)
-    binder.__kwdefaults__ = {each.name: each.default for each in given if each.kind == each.KEYWORD_ONLY}
-    binder.__qualname__ = function.__qualname__
-    return binder  # type: ignore[no-any-return]
 
 
 def _op_names(wished: Sequence[str]) -> list[str]:

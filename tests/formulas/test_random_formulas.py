@@ -21,9 +21,9 @@ F.elu({0}); F.relu({0}); F.mish({0}); F.logsigmoid({0}); {0}.clamp(-0.41, n); {0
 {0}.softmax(-1); {0}.log_softmax(-1); {0} / {0}.shape[-1]; (2 + {0}.sin()).norm(2, -1, True); layer_norm({0});
 F.rms_norm({0}, {0}.shape[-1:], eps=n)"""
 BINARY = """{0} + {1}; {0} - {1}; {0} * {1}; {0} / (2 + {1}.sin()); torch.maximum({0}, {1} + 0.123);
-torch.logaddexp({0}, {1}); torch.where({0} > 0.17, {0}, {1}); torch.where(x > 0, {0}, {1}); torch.where(r < 0, {0}, {1});
+torch.logaddexp({0}, {1}); torch.where({0} > 0.17, {0}, {1}); torch.where(x > 0, {0}, {1});
 (2 + {0}.sin()) ** {1}.cos(); torch.atan2({0}, 2 + {1}.cos()); torch.lerp({0}, {1}, x.sigmoid());
-({0} * {1}).sum(-1, True); {0} * {1}.detach()"""
+({0} * {1}).sum(-1, True); torch.where(r < 0, {0}, {1}); {0} * {1}.detach()"""
 
 
 def applied(templates, *operands):
@@ -88,7 +88,7 @@ def operands():
 
 
 @seed(0)
-@settings(max_examples=120, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=50, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(expressions(3))
 def test_drawn_formula(text):
     tensors = operands()

@@ -8,7 +8,8 @@ from scripts.regenerate import op_names, stripped
 
 
 def test_every_built_in_follows_from_its_forward(tmp_path):
-    assert len(names := op_names()) >= 43
+    names = op_names()
+    assert len(names) >= 43
     for name in names:
         generated = open_folder(stripped(name, tmp_path)).op.source.generated
         assert sorted(generated) == ["cpu_kernel.py", "op.cu"], name

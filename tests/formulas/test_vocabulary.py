@@ -1,4 +1,4 @@
-"""Each word of the vocabulary against torch in fp64. A case is an expression of the tensors x and y and the number n."""
+"""Each word against torch in fp64. A case is an expression of the tensors x and y and the number n."""
 
 import math
 import re
@@ -19,16 +19,24 @@ POINTS = [-INF, -30, -6, -3, -2, -1, -0.5, -0.0, 0, 0.03, 0.3, 0.5, 1, 2, 3, 6, 
 ROWS = [[0.3, -1, 2, 0.7], [2, 2, -2, -2], [0, 0, 0, 0], [5, 5, 5, 5], [0, 1, 0, -3], [900, 901, -900, 7]]
 ROWS += [[-INF, 1, 2, -INF], [-INF] * 4, [INF, 1, 2, 3], [1, NAN, 2, 3]]
 
-UNARY = """neg exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv
-sigmoid abs sign floor ceil trunc round reciprocal square frac exp2 log2 log10 logit relu sinc deg2rad rad2deg clone
-detach isnan isinf isfinite isposinf isneginf logical_not""".split()
-UNARY_SYNONYMS = "arcsin arccos arctan arcsinh arccosh arctanh absolute sgn negative positive fix".split()
-BINARY = """add sub mul div pow atan2 hypot logaddexp copysign floor_divide fmod remainder maximum minimum fmax fmin xlogy
-lt le gt ge eq ne logical_and logical_or logical_xor""".split()
-BINARY_SYNONYMS = """subtract multiply divide true_divide arctan2 max min greater greater_equal less less_equal
-not_equal""".split()
-ACTIVATIONS = """relu6 leaky_relu hardtanh hardsigmoid hardswish hardshrink softshrink elu celu selu silu gelu softplus
-mish logsigmoid softsign tanhshrink""".split()
+words = str.split
+UNARY = words("""
+neg exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv sigmoid
+abs sign floor ceil trunc round reciprocal square frac exp2 log2 log10 logit relu sinc deg2rad rad2deg clone detach
+isnan isinf isfinite isposinf isneginf logical_not
+""")
+UNARY_SYNONYMS = words("arcsin arccos arctan arcsinh arccosh arctanh absolute sgn negative positive fix")
+BINARY = words("""
+add sub mul div pow atan2 hypot logaddexp copysign floor_divide fmod remainder maximum minimum fmax fmin xlogy lt le gt
+ge eq ne logical_and logical_or logical_xor
+""")
+BINARY_SYNONYMS = words("""
+subtract multiply divide true_divide arctan2 max min greater greater_equal less less_equal not_equal
+""")
+ACTIVATIONS = words("""
+relu6 leaky_relu hardtanh hardsigmoid hardswish hardshrink softshrink elu celu selu silu gelu softplus mish logsigmoid
+softsign tanhshrink
+""")
 
 
 def cases(text):
@@ -54,7 +62,7 @@ FORMS += [f"torch.{name}(input=x, other=y)" for name in BINARY + BINARY_SYNONYMS
 FORMS += [f"F.{name}(input=x)" for name in ACTIVATIONS]
 FORMS += [
     f"{left} {sign} {right}"
-    for sign in "+ - * / // % ** < <= > >= == !=".split()
+    for sign in words("+ - * / // % ** < <= > >= == !=")
     for left, right in ("xy", "x2", "2x", "xn", "nx")
     if (left, sign) not in (("2", "%"), ("n", "%"))
 ]
@@ -80,7 +88,7 @@ F.kl_div(x, y, reduction='none'); F.kl_div(x, y, reduction='none', log_target=Tr
 x * torch.sym_max(n, 1) * torch.sym_min(n, 1); x * (1 - n) ** 2 / n; x * (2 if isinstance(n, float) else 3)
 """)
 
-REDUCING = "sum mean var std amax amin logsumexp any all".split()
+REDUCING = words("sum mean var std amax amin logsumexp any all")
 ROW_MEANINGS = [f"x.{name}(-1, keepdim=True)" for name in REDUCING]
 ROW_MEANINGS += [f"F.{name}(x, -1)" for name in ("softmax", "log_softmax", "softmin")]
 ROW_MEANINGS += [f"x.norm({order}, -1, True)" for order in ("1", "2", "3", "math.inf")]
@@ -163,7 +171,7 @@ def test_generated_kernel(listed, points, kernel_device):
 
     @opkit.fuse
     def any_case(x, y, n, which):
-        value = x
+        value = torch.full_like(x, x.shape[-1])  # so it is row-wise, and builds one loop where the other builds three
         for index, case in enumerate(listed):
             value = torch.where(which == index, formula_of(case)(x, y, n), value)
         return value

@@ -10,9 +10,8 @@ from opkit.core.graph.vocabulary import Refusal, clamp, require, truth
 class Row:
     """The functions along the last axis, for a tensor with `width` columns. The tracer has checked the axis."""
 
-    REDUCING = frozenset(
-        "sum mean var std var_mean std_mean amax amin norm vector_norm logsumexp any all vecdot cosine_similarity".split()
-    )
+    REDUCING = frozenset(("sum", "mean", "var", "std", "var_mean", "std_mean", "amax", "amin", "any", "all"))
+    REDUCING |= {"norm", "vector_norm", "logsumexp", "vecdot", "cosine_similarity"}
     SPREADING = frozenset(("softmax", "log_softmax", "softmin", "normalize"))
     NORMS = frozenset(("layer_norm", "rms_norm"))
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from opkit.core.graph.nodes import Node, as_node, make
-from opkit.core.graph.values import Tracing, Value
+from opkit.core.graph.values import READS_NUMBER, Tracing, Value
 from opkit.core.graph.vocabulary import Refusal
 from opkit.errors import FormulaError, describe_error
 
-_NOT_THE_AUTHORS = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<frozen"
+_CORE = Path(__file__).parent.parent
+_NOT_THE_AUTHORS = f"{Path(torch.__file__).parent}/", f"{_CORE}/", "<frozen"
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,7 @@ def _run(
         with torch.enable_grad():  # so that the formula's own no_grad shows
             returned = function(*values)
     except (Exception, Refusal) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_THE_AUTHORS)]
-        place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else definition(function)
-        raise FormulaError(f"{place}: {error if isinstance(error, Refusal) else describe_error(error)}") from None
+        raise FormulaError(_described(error, function)) from None
     is_tuple = isinstance(returned, tuple | list)
     listed = (returned or [None]) if is_tuple else [returned]
     results = [_result(each, tracing, function, numbers) for each in listed]
@@ -67,6 +66,18 @@ def _run(
     nodes = tuple(make("real", each.node) if each.node.is_condition else each.node for each in results)
     wide, squeezed = tuple(each.wide for each in results), tuple(bool(each.squeezed) for each in results)
     return Graph(nodes, names, wide, squeezed, tracing.used_rows, is_tuple), tracing
+
+
+def _described(error: BaseException, function: Callable[..., Any]) -> str:
+    passed = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in passed if not frame.filename.startswith(_NOT_THE_AUTHORS)]
+    problem = str(error) if isinstance(error, Refusal) else describe_error(error)
+    if any(Path(frame.filename) == _CORE / "op.py" for frame in passed):
+        frames = [frame for frame in frames if Path(frame.filename).name != "mod.py"]
+        problem = "a formula cannot call opkit's own ops; call torch's function, or one that is fused"
+    elif "meta tensor" in problem:  # torch has read a traced value in C++
+        problem = READS_NUMBER
+    return f"{frames[-1].filename}:{frames[-1].lineno}: {problem}" if frames else f"{definition(function)}: {problem}"
 
 
 def _result(value: Any, tracing: Tracing, function: Callable[..., Any], numbers: bool) -> Value:

@@ -19,21 +19,22 @@ from opkit.core.graph.vocabulary import POINTWISE, SYNONYMS, Refusal, truth
 _WRITE = "it writes to an input, or to a tensor that shares memory; make a new value, as in `x = x + 1`"
 _AXIS = "a formula may reduce only along its last axis; write dim=-1"
 _SHAPE = "a formula may read only the size of its last axis, as `x.shape[-1]` or `x.shape[-1:]`"
-_READ = "it turns a value into a Python number; use torch's functions and operators, as in `x ** 0.5`"
+READS_NUMBER = "it turns a value into a Python number; use torch's functions and operators, as in `x ** 0.5`"
 _REFUSED = {
     "__bool__": "it branches on a value, which a kernel only knows later; use torch.where, or pass a bool or a string",
     **dict.fromkeys(
-        ("__float__", "__int__", "__index__", "__complex__", "__array__", "item", "tolist", "numpy"), _READ
+        ("__float__", "__int__", "__index__", "__complex__", "__array__", "__format__", "item", "tolist", "numpy"),
+        READS_NUMBER,
     ),
     **dict.fromkeys(("max", "min"), "use amax or amin along the last axis, or maximum or minimum of two values"),
     "__setitem__": "it writes to a part of a tensor; use torch.where",
     **dict.fromkeys(("dim", "ndim", "numel", "__len__"), _SHAPE),
 }
-_IN_PLACE = {f"__i{name}__": name for name in "add sub mul div truediv floordiv mod pow and or xor".split()}
+_OPERATORS = "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
+_IN_PLACE = {f"__i{name}__": name for name in _OPERATORS}
 # In torch, these may give the same memory back.
-_VIEWS = frozenset(
-    "detach data contiguous pos positive to type type_as expand_as broadcast_tensors squeeze unsqueeze getitem".split()
-)
+_VIEWS = {"detach", "data", "contiguous", "pos", "positive", "to", "type", "type_as", "float", "double"}
+_VIEWS |= {"expand_as", "broadcast_tensors", "squeeze", "unsqueeze", "getitem"}
 _ALIASES = {"axis": "dim", "keepdims": "keepdim", "ord": "p", "x": "input", "x1": "input", "y": "other", "x2": "other"}
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS |= {"bool": torch.bool, "int": torch.int32, "long": torch.int64}
@@ -111,8 +112,13 @@ class Value(Tensor):
 
     def __hash__(self) -> int:
         if self.is_number:  # no dict or set would hold it
-            raise Refusal(_READ)
+            raise Refusal(READS_NUMBER)
         return id(self)
+
+    def __str__(self) -> str:
+        if self.is_number:
+            raise Refusal(READS_NUMBER)
+        return repr(self)
 
     def __repr__(self, *_: Any, **__: Any) -> str:
         return "<a traced value>"
