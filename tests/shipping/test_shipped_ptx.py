@@ -3,10 +3,13 @@
 import json
 
 import pytest
+import torch
 
+import opkit
 from opkit.build import Target, build, toolchain, write_prebuilt
 from opkit.cli import main
 from opkit.core.discovery import open_folder
+from opkit.core.folder.scaffold import new_op
 from opkit.errors import ToolchainError
 
 RUN_WITH_NO_COMPILER = """
@@ -61,3 +64,15 @@ def test_it_is_used_until_its_manifest_does_not_fit(install, tmp_path, monkeypat
             build(units, target)
     (rebuilt,) = build(units, target)
     assert (rebuilt.arch, rebuilt.fresh) == ("90", True)
+
+
+def test_higher_orders_need_no_compiler(tmp_path, monkeypatch):
+    folder, x = open_folder(new_op("shipped_op", tmp_path)), torch.tensor([0.5], requires_grad=True)
+    with opkit.backend("emulator"):
+        y = folder.function(x)
+        for search in ("_wheels", "_toolkits"):
+            monkeypatch.setattr(toolchain, search, list)
+        monkeypatch.setenv("PATH", "")
+        (slope,) = torch.autograd.grad(y, x, create_graph=True)
+        (bend,) = torch.autograd.grad(slope, x)
+    torch.testing.assert_close(bend, -2 * x.tanh() / x.cosh() ** 2)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from opkit.backends.selection import Backend
 from opkit.backends.torch_private import run_eagerly
+from opkit.build.target import default_compiler
+from opkit.build.toolchain import find_compiler
 from opkit.core.declare.declaration import Scalars, Tensors, Wanted
 from opkit.core.declare.domains import Choice, Domain
 from opkit.core.declare.dtypes import compute_dtype
@@ -19,7 +21,7 @@ from opkit.core.graph.derivatives import tangents
 from opkit.core.graph.formulas import Formulas, compiled
 from opkit.core.graph.nodes import ZERO, Node, make, rewritten, tensors_in, where
 from opkit.core.graph.tracing import Graph
-from opkit.errors import FormulaError
+from opkit.errors import FormulaError, ToolchainError
 
 Specs = Mapping[str, TensorSpec]
 # The family's op for a source, its inputs, scalars and outputs; None if it cannot take so many tensors.
@@ -103,8 +105,9 @@ class Orders:
     def _cached(self, build: Callable[..., Derived | None], options: tuple[Any, ...], *details: Any) -> Derived | None:
         if (key := (build.__name__, options, details)) not in self._known:
             try:
+                find_compiler(default_compiler())  # prebuilt PTX needs none, but holds no derived op
                 self._known[key] = build(dict(zip(self._op.choices, options, strict=True)), *details)
-            except FormulaError:  # `opkit check` reports it
+            except (FormulaError, ToolchainError):  # `opkit check` and `opkit doctor` report these
                 self._known[key] = None
         return self._known[key]
 
