@@ -20,6 +20,7 @@ from opkit.core.declare.tensors import TensorSpec, column, per_row, row
 from opkit.core.elementwise import Elementwise
 from opkit.core.folder.source import Unfiled, is_op_name
 from opkit.core.graph import cuda, nodes, python
+from opkit.core.graph.formulas import compiled
 from opkit.core.graph.tracing import Graph, trace
 from opkit.core.graph.values import Value
 from opkit.core.rowwise import Rowwise
@@ -162,13 +163,10 @@ class Fused:
         graph = trace(call, leaves, along_rows=True)
         if graph.uses_rows and "row" not in kinds:
             return Variant(None, graph, tuple(tensors), tuple(scalars))
-
-        def forward(*values: Any) -> Any:
-            results = call(*values) if graph.is_tuple else [call(*values)]
-            return [t.unsqueeze(-1) if squeezed else t for t, squeezed in zip(results, graph.squeezed, strict=True)]
-
+        # The CPU runs the graph too. The function itself could read a global that has changed since it was traced.
         parameters = {names[i]: "Tensor" for i in tensors} | {names[i]: "float" for i in scalars}
-        identity = f"{self.name} {kinds} {python.function('forward', parameters, [({}, graph)], names[tensors[0]])}"
+        text = python.function("forward", parameters, [({}, graph)], names[tensors[0]])
+        forward, identity = compiled(text, "forward", self.name), f"{self.name} {kinds} {text}"
         source = Unfiled(self.name, forward, identity, self.__wrapped__.__code__.co_filename)
         outputs = _op_names(
             [*names, *(f"y{i + 1}" if len(graph.results) > 1 else "y" for i in range(len(graph.results)))]

@@ -220,3 +220,11 @@ def test_checking_a_fused_function_with_no_file(tmp_path, monkeypatch):
         ("fused_2", ["passed"]),
     ]
     assert not list(tmp_path.glob("opkit-fused-*"))
+
+
+def test_a_fused_function_keeps_the_globals_that_it_was_traced_with():
+    names, x = {"gain": 2.0}, torch.ones(1, requires_grad=True)
+    fused = opkit.fuse(eval("lambda x: gain * x", names))
+    fused(x)
+    names["gain"] = 5.0
+    assert fused(x).item() == torch.autograd.grad(fused(x), x)[0].item() == 2.0
