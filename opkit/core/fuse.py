@@ -32,7 +32,7 @@ Kind = str | tuple[Any]
 _ROLES: dict[str, Callable[[], TensorSpec]] = {"row": row, "column": column, "per_row": per_row}
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
 
-_fused: "WeakValueDictionary[int, Fused]" = WeakValueDictionary()
+_fused: "WeakValueDictionary[str, Fused]" = WeakValueDictionary()
 _serials = itertools.count()
 
 
@@ -73,7 +73,7 @@ class Fused:
         if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in self.parameters.values()):
             raise UsageError(f"{self.name}: a fused function must name each argument, with no *args or **kwargs")
         self._in_order = _binder(function)
-        self._serial = next(_serials)
+        self._serial = str(next(_serials))  # Dynamo would make a symbol of a number that changes
         self.variants: dict[tuple[Kind, ...], Variant] = {}
         _fused[self._serial] = self
 
@@ -208,7 +208,7 @@ class Fused:
 
 
 @constant_to_dynamo
-def _attribute_with(serial: int, kinds: tuple[Kind, ...]) -> str:
+def _attribute_with(serial: str, kinds: tuple[Kind, ...]) -> str:
     """Builds a variant outside Dynamo's trace, which then finds it as an attribute: its view of a dict would be old."""
     fused = _fused[serial]
     variant = fused.variant(kinds)

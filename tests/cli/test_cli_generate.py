@@ -228,3 +228,15 @@ def test_a_fused_function_keeps_the_globals_that_it_was_traced_with():
     fused(x)
     names["gain"] = 5.0
     assert fused(x).item() == torch.autograd.grad(fused(x), x)[0].item() == 2.0
+
+
+def test_two_fused_functions_compile():
+    x = sample(3)
+    for function in (lambda x: x.sin(), lambda x: x.cos()):
+        torch.testing.assert_close(torch.compile(opkit.fuse(function), fullgraph=True, backend="eager")(x), function(x))
+
+
+def test_a_fused_softmax_of_empty_rows():
+    x = sample(2, 0)
+    results, (grad,) = with_gradients(opkit.fuse(lambda x: x.softmax(-1)), x)
+    assert results.shape == grad.shape == x.shape
