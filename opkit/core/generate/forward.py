@@ -77,7 +77,7 @@ def _imports(function: Any) -> str | None:
     instructions = list(_instructions(function.__code__))
     if function.__closure__ or any(each.opname == "IMPORT_NAME" for each in instructions):
         return None
-    standard, of_torch = [], []
+    standard, of_torch = list[str](), list[str]()
     for name in sorted({each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}):
         if name not in function.__globals__ and hasattr(builtins, name):
             continue
