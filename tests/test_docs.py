@@ -14,7 +14,8 @@ import torch
 import opkit
 from opkit.cli import main
 from opkit.core.discovery import builtin_names
-from opkit.core.graph.vocabulary import POINTWISE, Row
+from opkit.core.graph.rows import Row
+from opkit.core.graph.vocabulary import POINTWISE
 from scripts.write_stub import STUB, stub
 
 ROOT = Path(__file__).parent.parent
@@ -143,7 +144,8 @@ def test_the_readme_lists_every_page():
 
 def test_the_vocabulary_is_listed():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/formulas.md").read_text().replace("logsigmoid", "log_sigmoid")))
-    assert {*POINTWISE, *Row.REDUCING, *Row.SPREADING, *Row.NORMS} - listed == {"rdiv", "rpow"}  # as `2 / x` calls
+    reflected = {"rdiv", "rpow", "rmod", "rfloordiv"}  # what `2 / x` and its like call
+    assert {*POINTWISE, *Row.REDUCING, *Row.SPREADING, *Row.NORMS} - listed == reflected
 
 
 def test_the_stub_is_current():
