@@ -20,6 +20,7 @@ from opkit.core.declare.tensors import TensorSpec, column, per_row, row
 from opkit.core.elementwise import Elementwise
 from opkit.core.folder.source import Unfiled, is_op_name
 from opkit.core.graph import cuda, nodes, python
+from opkit.core.graph.formulas import compiled
 from opkit.core.graph.functions import binder_of, frozen
 from opkit.core.graph.tracing import Graph, trace
 from opkit.core.graph.values import Value
@@ -33,7 +34,7 @@ Masks = tuple[int, ...]  # the positions of boolean tensors
 _ROLES: dict[str, Callable[[], TensorSpec]] = {"row": row, "column": column, "per_row": per_row}
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
 
-_fused: "WeakValueDictionary[int, Fused]" = WeakValueDictionary()
+_fused: "WeakValueDictionary[str, Fused]" = WeakValueDictionary()
 _serials = itertools.count()
 
 
@@ -75,7 +76,7 @@ class Fused:
             raise UsageError(f"{self.name}: a fused function must name each argument, with no *args or **kwargs")
         self._names = tuple(self.parameters)
         self._in_order = binder_of(function)
-        self._serial = next(_serials)
+        self._serial = str(next(_serials))  # Dynamo would make a symbol of a number that changes
         self.variants: dict[tuple[Kind | int, ...], Variant] = {}
         _fused[self._serial] = self
 
@@ -179,13 +180,10 @@ class Fused:
         graph = trace(call, leaves, along_rows=True)
         if graph.uses_rows and "row" not in kinds:
             return Variant(None, graph, tuple(tensors), tuple(scalars))
-
-        def forward(*values: Any) -> Any:
-            results = call(*values) if graph.is_tuple else [call(*values)]
-            return [t.unsqueeze(-1) if squeezed else t for t, squeezed in zip(results, graph.squeezed, strict=True)]
-
+        # The CPU runs the graph too. The function itself could read a global that has changed since it was traced.
         parameters = {names[i]: "Tensor" for i in tensors} | {names[i]: "float" for i in scalars}
-        identity = f"{self.name} {kinds} {python.function('forward', parameters, [({}, graph)], names[tensors[0]])}"
+        text = python.function("forward", parameters, [({}, graph)], names[tensors[0]])
+        forward, identity = compiled(text, "forward", self.name), f"{self.name} {kinds} {text}"
         source = Unfiled(self.name, forward, identity, self.__wrapped__.__code__.co_filename)
         outputs = _op_names(
             [*names, *(f"y{i + 1}" if len(graph.results) > 1 else "y" for i in range(len(graph.results)))]
@@ -227,7 +225,7 @@ class Fused:
 
 
 @constant_to_dynamo
-def _attribute_with(serial: int, kinds: tuple[Kind, ...], masks: Masks) -> str:
+def _attribute_with(serial: str, kinds: tuple[Kind, ...], masks: Masks) -> str:
     """Builds a variant outside Dynamo's trace, which then finds it as an attribute: its view of a dict would be old."""
     fused = _fused[serial]
     variant = fused.variant(kinds, masks)
