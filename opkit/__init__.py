@@ -32,7 +32,7 @@ def __getattr__(name: str) -> object:
     elif name in _SUBMODULES:
         value = importlib.import_module(f"opkit.{name}")
     elif name in _op_names():
-        value = importlib.import_module("opkit.core.discovery").open_folder(name).function
+        value = importlib.import_module("opkit.core.discovery").open_builtin(name).function
     else:
         raise AttributeError(f"module 'opkit' has no attribute {name!r}")
     globals()[name] = value

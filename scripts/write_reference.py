@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import opkit.nn
-from opkit.core.discovery import builtin_names, open_folder
+from opkit.core.discovery import builtin_names, open_builtin
 
 REFERENCE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"
 FAMILIES = {"elementwise": "Element-wise", "rowwise": "Row-wise", "custom": "Custom"}
@@ -31,7 +31,7 @@ INTRODUCTION = "The lists below leave out types and examples, which `help(opkit.
 
 
 def reference() -> str:
-    folders = [open_folder(name) for name in builtin_names()]
+    folders = [open_builtin(name) for name in builtin_names()]
     page = REFERENCE.read_text()
     blocks = [page[: page.index(MARKER)] + MARKER, INTRODUCTION]
     for family, title in FAMILIES.items():

@@ -1,7 +1,7 @@
 """Debug mode: each kernel is waited for, and held to leaving its inputs alone."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import TypeVar
@@ -29,9 +29,11 @@ def debug() -> Iterator[None]:
         debugging.on = previous
 
 
-def leaving_alone(where: str, reads: Mapping[str, Tensor | None], run: Callable[[], T]) -> T:
+def leaving_alone(where: str, reads: Mapping[str, Tensor | None], run: Callable[[], T], but: Sequence[str] = ()) -> T:
     """`run()`. If it changes one of `reads`, that gets its values back, and the error names it."""
-    present = {name: memory_of(tensor) for name, tensor in reads.items() if tensor is not None}
+    given = {name: tensor for name, tensor in reads.items() if tensor is not None}
+    writable = {given[name].untyped_storage().data_ptr() for name in but}
+    present = {name: memory_of(t) for name, t in given.items() if t.untyped_storage().data_ptr() not in writable}
     if any(memory.is_cuda for memory in present.values()) and torch.cuda.is_current_stream_capturing():
         return run()
     before = {name: memory.clone() for name, memory in present.items()}

@@ -45,6 +45,7 @@ class Pass(NamedTuple):
     reads: Sequence[str]
     results: Sequence[str]
     by_author: bool  # the folder's own Python makes the launches
+    writable: Sequence[str] = ()  # among the reads
 
 
 class Device(ABC):

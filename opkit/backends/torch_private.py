@@ -1,5 +1,6 @@
 """Every private name of torch that opkit uses. If one has moved, opkit refuses to run rather than guess."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -78,6 +79,7 @@ _push_mode = private("_C._push_on_torch_dispatch_stack")
 _pop_mode = private("_C._pop_torch_dispatch_stack")
 _function_modes = private("_C._is_torch_function_mode_enabled")
 _legacy_batched = private("_C._functorch.is_legacy_batchedtensor")
+_backward_task = private("_C._current_graph_task_id")
 _unpack_dual = private("_unpack_dual")
 _make_dual = private("_make_dual")
 _allow_single_level = private("_C._functorch.set_single_level_autograd_function_allowed")
@@ -281,8 +283,20 @@ def run_eagerly(tensors: Iterable[Tensor | None]) -> bool:
     )
 
 
-def primal_and_tangent(tensor: Tensor | None) -> tuple[Any, Any]:
-    return (tensor, None) if tensor is None or not in_forward_mode() else _unpack_dual(tensor, 0)
+def primal_and_tangent(tensor: Tensor | None, traced: bool = False) -> tuple[Any, Any]:
+    """A tensor with no tangent stays the same object. `traced` is as in `is_transformed`."""
+    if tensor is None or not (traced or dispatch_mode_count() or in_forward_mode()):
+        return tensor, None
+    primal, tangent = _unpack_dual(tensor, 0)
+    return (tensor, None) if tangent is None else (primal, tangent)
+
+
+def is_recomputing() -> bool:
+    """Whether a checkpoint is running its function for the second time."""
+    frame = sys._getframe() if _backward_task() != -1 else None
+    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        frame = frame.f_back
+    return frame is not None
 
 
 def with_tangent(primal: Tensor, tangent: Tensor) -> Any:

@@ -8,7 +8,7 @@ from opkit.bench.floor import least_bytes
 from opkit.bench.peers import is_installed, prepare
 from opkit.bench.results import OPKIT, OWN_GPU_TIME, Figures, Kind, Row, judge, judge_host
 from opkit.bench.timers import Announce, Timer, announce_nothing
-from opkit.bench.verify import verify, verify_search
+from opkit.bench.verify import verify, verify_mutation, verify_random, verify_search
 from opkit.bench.wall import wall_figures
 from opkit.core import Peer, Workload
 from opkit.errors import describe_error
@@ -49,6 +49,10 @@ def measure(
                     break
                 if workload.canonical:
                     verify_search(step, eager, workload.canonical)
+                elif workload.mutates:
+                    verify_mutation(step, eager)
+                elif workload.random:
+                    verify_random(step, eager)
                 else:
                     verify(step, eager, workload.tolerance)
                 least = least_bytes(step) if workload.floor and kind == "gpu" else None

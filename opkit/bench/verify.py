@@ -17,6 +17,7 @@ T = TypeVar("T")
 EAGER_ERRORS = 8
 LAST_PLACES_16_BIT = 2
 LAST_PLACES = 128  # sums over many rows, taken in another order, differ by tens of units
+SIGMAS = 10  # by which a statistic of random results may differ
 
 
 class WrongResultError(OpkitError):
@@ -53,6 +54,30 @@ def verify_search(step: Step, baseline: Call, canonical: Callable[..., Any]) -> 
     for index, (ours, theirs) in enumerate(zip(*(canonical(*outputs) for outputs in found), strict=True)):
         if ours.shape != theirs.shape or not ours.isclose(theirs, 0, 0, equal_nan=True).all():
             raise WrongResultError(f"output {index} differs from the baseline")
+
+
+def verify_random(step: Step, baseline: Call) -> None:
+    ours, eager_step = _named(step, launching(step)), Step(baseline, step.device, bool(step.leaves), step.upstream)
+    for name, theirs in _named(eager_step, eager_step()).items():
+        found, expected = (torch.stack(torch.std_mean(t.float())) for t in (ours[name], theirs))
+        if not (found - expected).abs().max() <= SIGMAS * expected[0] / math.sqrt(theirs.numel()):
+            raise WrongResultError(f"{name} has the spread and mean {found.tolist()}, not {expected.tolist()}")
+
+
+def verify_mutation(step: Step, baseline: Call) -> None:
+    def results(call: Call) -> list[Tensor]:
+        copied = call.on_copies()
+        outputs, pairs = (
+            Step(copied, step.device, backward=False)()[0],
+            zip(copied.arguments, call.arguments, strict=True),
+        )
+        return [*outputs, *(new.detach() for new, old in pairs if new.dim() and not torch.equal(new, old))]
+
+    found, expected = launching(lambda: results(step.call)), results(baseline)
+    if len(found) != len(expected):
+        raise WrongResultError(f"it gives or changes {len(found)} tensors, and the baseline {len(expected)}")
+    for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        _compare(f"result {index}", ours, theirs, theirs, None)
 
 
 def _named(step: Step, result: StepResult) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from opkit._first_ops import reference_to
 from opkit.build import Artifact, Target, Unit, assemble, build, default_compiler, find_ptxas, write_prebuilt
 from opkit.build.toolchain import require_ptxas
 from opkit.errors import NoKernelError, ToolchainError
@@ -27,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from opkit.core.discovery import builtin_names, open_folder
 
-    folders = [open_folder(op) for op in dict.fromkeys(args.ops or builtin_names())]
+    folders = [open_folder(op) for op in dict.fromkeys(args.ops or map(reference_to, builtin_names()))]
     if args.assemble:
         require_ptxas()
     target = _target(args)

@@ -11,7 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opkit.core.discovery import builtin_names, open_folder, open_packaged
+    from opkit.core.discovery import builtin_names, open_builtin, open_packaged
     from opkit.core.folder.packages import installed_ops
 
     installed, errors = installed_ops()
@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     status = int(bool(errors))
     for name, packaged in ops:
         try:
-            folder = open_packaged(packaged) if packaged else open_folder(name)
+            folder = open_packaged(packaged) if packaged else open_builtin(name)
         except OpkitError as error:  # a folder that is half written must not hide the others
             print(f"{name:{width}}  error: {error}", file=sys.stderr)
             status = 1

@@ -4,6 +4,8 @@ import argparse
 import shlex
 from pathlib import Path
 
+from opkit._first_ops import FIRST_OPS
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="the op's name, a Python identifier")
@@ -14,7 +16,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opkit.core.discovery import builtin_names
     from opkit.core.folder.scaffold import new_op
     from opkit.core.generate.functions import find_function, fixed_arguments, new_op_from, usual_kinds
 
@@ -33,6 +34,6 @@ def run(args: argparse.Namespace) -> int:
     print(f"  build it:  opkit build {shlex.quote(path)}")
     print(f"  check it:  opkit check {shlex.quote(path)}")
     print(f"  call it:   {args.name} = opkit.load({path!r})")
-    if args.name in builtin_names():
+    if args.name in FIRST_OPS:
         print(f"Always give commands its path: `opkit check {args.name}` would check the built-in op of that name.")
     return 0

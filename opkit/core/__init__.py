@@ -1,10 +1,11 @@
 """What an op's mod.py declares itself with."""
 
 from opkit.core.custom import Custom, indices, shaped
-from opkit.core.declare.domains import as_number, integers, is_symbolic, one_of, reals
+from opkit.core.declare.domains import as_number, flag, integers, is_symbolic, one_of, reals
 from opkit.core.declare.dtypes import compute_dtype
 from opkit.core.declare.layout import surely
-from opkit.core.declare.tensors import TensorSpec
+from opkit.core.declare.random import normal, random_like, uniform
+from opkit.core.declare.tensors import TensorSpec, dtype_by, element, number
 from opkit.core.declare.workload import Peer, Sample, Workload
 from opkit.core.elementwise import Elementwise
 from opkit.core.formula.rounding import Format, may_round, rounded
@@ -24,15 +25,22 @@ __all__ = [
     "ceil_div",
     "column",
     "compute_dtype",
+    "dtype_by",
+    "element",
+    "flag",
     "indices",
     "integers",
     "is_symbolic",
     "may_round",
+    "normal",
+    "number",
     "one_of",
     "per_row",
+    "random_like",
     "reals",
     "rounded",
     "row",
     "shaped",
     "surely",
+    "uniform",
 ]

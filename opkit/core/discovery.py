@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from opkit._first_ops import FIRST_OPS
 from opkit.build.unit import Unit
 from opkit.core.declare.workload import Workload
 from opkit.core.folder.packages import BUILTIN_DIR as BUILTIN_DIR
@@ -66,12 +67,14 @@ def builtin_names() -> list[str]:
 def open_folder(op: str | os.PathLike[str]) -> OpFolder:
     """Open an op by its name, or any op folder by its path. A path is read afresh each time.
 
-    A built-in op comes first, then a folder, then a package's op: installing a package changes no name's meaning.
+    A built-in op of the first release comes first, then a folder, a package's op, and a later built-in. So neither
+    an upgrade nor a new package takes a name from a folder. "opkit.NAME" always means the built-in op.
     """
-    if isinstance(op, str) and op in builtin_names():
-        return open_packaged(_builtin(op))
+    name = op.removeprefix("opkit.") if isinstance(op, str) else None
+    if name in builtin_names() and (name in FIRST_OPS or name != op):
+        return open_builtin(name)
     folder = Path(op).expanduser().resolve()
-    if not folder.is_dir():
+    if not folder.is_dir() or (name in builtin_names() and not (folder / "mod.py").is_file()):
         return open_packaged(_find_packaged(op))
     check_folder(folder)
     import_enclosing_packages(folder)
@@ -83,6 +86,10 @@ def open_packaged(op: PackagedOp) -> OpFolder:
     return _describe(op.path, import_op(op.package, op.path))
 
 
+def open_builtin(name: str) -> OpFolder:
+    return open_packaged(_builtin(name))
+
+
 def _builtin(name: str) -> PackagedOp:
     return PackagedOp("opkit.ops", BUILTIN_DIR / name)
 
@@ -91,6 +98,7 @@ def _find_packaged(name: str | os.PathLike[str]) -> PackagedOp:
     installed, errors = installed_ops()
     known = [*map(_builtin, builtin_names()), *installed]
     found = [op for op in known if name in (op.path.name, op.full_name)]  # a Path equals no name
+    found = [op for op in found if op in installed] or found
     if len(found) == 1:
         return found[0]
     if found:
@@ -128,7 +136,7 @@ def register_all() -> None:
     A package's op that cannot be loaded gives a warning, so that it stops no program that does not use it.
     """
     for name in builtin_names():
-        open_folder(name)
+        open_builtin(name)
     installed, errors = installed_ops()
     problems = [str(error) for error in errors]
     for op in installed:

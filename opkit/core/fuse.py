@@ -16,7 +16,8 @@ from torch.compiler import is_dynamo_compiling
 from opkit.backends.torch_private import constant_to_dynamo
 from opkit.core.declare import layout
 from opkit.core.declare.domains import as_number, reals
-from opkit.core.declare.tensors import TensorSpec, column, per_row, row
+from opkit.core.declare.random import Random, random_like
+from opkit.core.declare.tensors import TensorSpec, column, element, per_row, row
 from opkit.core.elementwise import Elementwise
 from opkit.core.folder.source import Unfiled, is_op_name
 from opkit.core.graph import cuda, nodes, python
@@ -28,7 +29,7 @@ from opkit.core.rowwise import Rowwise
 from opkit.core.rowwise.kernels import RESERVED
 from opkit.errors import InputError, InputTypeError, UsageError
 
-# What an argument is. None, a bool or a string stands for itself, as a 1-tuple: each value has a kernel of its own.
+# What an argument is. None, a bool, a string or a dtype stands for itself, as a 1-tuple, with a kernel of its own.
 Kind = str | tuple[Any]
 Masks = tuple[int, ...]  # the positions of boolean tensors
 _ROLES: dict[str, Callable[[], TensorSpec]] = {"row": row, "column": column, "per_row": per_row}
@@ -45,6 +46,14 @@ class Variant(NamedTuple):
     graph: Graph
     tensors: tuple[int, ...]  # the positions of its arguments among the function's
     scalars: tuple[int, ...]
+    constants: tuple[int, ...] = ()  # the tensors that the function only reads detached
+    random: tuple[tuple[int, ...], ...] = ()  # for each random input, the tensors whose joint shape it has
+
+    def keys(self, given: Sequence[Any]) -> list[Tensor]:
+        return [random_like(torch.broadcast_tensors(*[given[i] for i in like])[0]) for like in self.random]
+
+    def detached(self, given: Sequence[Any]) -> list[Any]:
+        return [each.detach() if i in self.constants else each for i, each in enumerate(given)]
 
 
 def fuse(function: Callable[..., Any]) -> "Fused":
@@ -91,18 +100,20 @@ class Fused:
         variant = self._variant_for(kinds, masks)
         if variant.op is None:
             return self._along_rows(given, kinds, masks, variant)
-        results = variant.op(*[given[i] for i in variant.tensors], *[given[i] for i in variant.scalars])
+        given = variant.detached(given) if variant.constants else given
+        tensors = [given[i] for i in variant.tensors]
+        results = variant.op(*tensors, *variant.keys(given), *[given[i] for i in variant.scalars])
         return (results,) if variant.graph.is_tuple and isinstance(results, Tensor) else results
 
     def _kind(self, value: Any) -> Kind:
         if isinstance(value, Tensor):
             return "tensor"
-        if value is None or isinstance(value, (bool, str)):
+        if value is None or isinstance(value, (bool, str, torch.dtype)):
             return (value,)
         if isinstance(value, _NUMBERS):
             return "number"
         raise InputTypeError(
-            f"{self.name}: an argument must be a tensor, number, bool, string or None, not {type(value).__name__}"
+            f"{self.name}: an argument must be a tensor, number, bool, string, dtype or None, not {type(value).__name__}"
         )
 
     def _with_float_masks(self, given: list[Any], masks: Masks) -> list[Any]:
@@ -134,9 +145,12 @@ class Fused:
         remaining = iter(roles)
         variant = self._variant_for(tuple([next(remaining) if kind == "tensor" else kind for kind in kinds]), masks)
         by_position = dict(zip(traced.tensors, roles, strict=True))
+        given, keys = variant.detached(given), variant.keys(given)
+        if not all(layout.same_shape(key.shape, shape) for key in keys):
+            raise InputError(f"{self.name}: it reduces, so its random numbers must have the whole shape {shape}")
         first, *others = [_in_role(given[i], by_position[i], shape) for i in variant.tensors]
         results = variant.op(
-            first.to(layout.promoted_dtype(tensors)), *others, *[given[i] for i in variant.scalars], -1
+            first.to(layout.promoted_dtype(tensors)), *others, *keys, *[given[i] for i in variant.scalars], -1
         )
         results = results if isinstance(results, tuple) else (results,)
         graph = variant.graph
@@ -177,25 +191,36 @@ class Fused:
             nodes.scalar(names[i]) for i in scalars
         ]
         call = self._by_position(kinds, [*tensors, *scalars], masks)
-        graph = trace(call, leaves, along_rows=True)
+        graph = trace(call, leaves, along_rows=True, draws=True)
         if graph.uses_rows and "row" not in kinds:
             return Variant(None, graph, tuple(tensors), tuple(scalars))
         # The CPU runs the graph too. The function itself could read a global that has changed since it was traced.
-        parameters = {names[i]: "Tensor" for i in tensors} | {names[i]: "float" for i in scalars}
+        noise = {node.value: Random(kind) for node, (kind, _) in graph.random.items()}
+        parameters = dict.fromkeys([*(names[i] for i in tensors), *noise], "Tensor")
+        parameters |= {names[i]: "float" for i in scalars}
         text = python.function("forward", parameters, [({}, graph)], names[tensors[0]])
-        forward, identity = compiled(text, "forward", self.name), f"{self.name} {kinds} {text}"
+        forward, identity = compiled(text, "forward", self.name), f"{self.name} {kinds} {text} {graph.dtypes} {noise}"
         source = Unfiled(self.name, forward, identity, self.__wrapped__.__code__.co_filename)
         outputs = _op_names(
             [*names, *(f"y{i + 1}" if len(graph.results) > 1 else "y" for i in range(len(graph.results)))]
         )[len(names) :]
         numbers = {names[i]: reals() for i in scalars}
+        constants = _constants(graph, [names[i] for i in tensors], outputs)
+        results = list(zip(outputs, graph.wide, graph.dtypes, strict=True))
         op: Any
         if "row" in kinds:
-            roles = {name: row() if wide else per_row() for name, wide in zip(outputs, graph.wide, strict=True)}
-            op = Rowwise(source, {names[i]: _ROLES[str(kinds[i])]() for i in tensors}, numbers, outputs=roles)
+            inputs = {names[i]: _ROLES[str(kinds[i])]() for i in tensors} | {n: row(each) for n, each in noise.items()}
+            roles = {name: (row if wide else per_row)(dtype=dtype) for name, wide, dtype in results}
+            op = Rowwise(source, inputs, numbers, outputs=roles, constants=constants)
         else:
-            op = Elementwise(source, {names[i]: reals() for i in tensors}, numbers, outputs=outputs)
-        return Variant(op, graph, tuple(tensors), tuple(scalars))
+            inputs = {names[i]: element() for i in tensors} | {name: element(each) for name, each in noise.items()}
+            roles = {name: element(dtype=dtype) for name, _, dtype in results}
+            op = Elementwise(source, inputs, numbers, outputs=roles, constants=constants)
+        like: dict[str, tuple[int, ...]] = {names[i]: (i,) for i in tensors}
+        for node, (_, model) in graph.random.items():
+            like[node.value] = tuple(i for name in nodes.tensors_in([model]) for i in like[name])
+        detached = tuple(i for i in tensors if names[i] in constants)
+        return Variant(op, graph, tuple(tensors), tuple(scalars), detached, tuple(like[name] for name in noise))
 
     def _by_position(self, kinds: Sequence[Kind], positions: Sequence[int], masks: Masks) -> Callable[..., Any]:
         """The function, taking only the arguments at `positions`."""
@@ -231,6 +256,19 @@ def _attribute_with(serial: str, kinds: tuple[Kind, ...], masks: Masks) -> str:
     variant = fused.variant(kinds, masks)
     setattr(fused, name := f"_variant_{list(fused.variants).index(kinds + masks)}", variant)
     return name
+
+
+def _constants(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> list[str]:
+    """The outputs that `detach` cuts off from every input, and the inputs that it cuts off from every output."""
+
+    def moved_by(result: nodes.Node) -> set[str]:
+        reached = nodes.ordered([result], lambda node: node.op == "detach")
+        return {node.value for node in reached if node.op == "tensor"} & set(inputs)
+
+    moving = [moved_by(result) for result in graph.results]
+    unreached = set(nodes.tensors_in(graph.results)).difference(*moving)
+    still = [name for name, by in zip(outputs, moving, strict=True) if not by]
+    return [*(name for name in inputs if name in unreached), *still] if graph.detaches else []
 
 
 def _op_names(wished: Sequence[str]) -> list[str]:

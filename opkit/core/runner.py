@@ -34,7 +34,7 @@ class Runner:
         self.plans: Recent[_Kept] = Recent()
 
     def forward(self, backend: Backend, tensors: Tensors, scalars: Scalars) -> list[Any]:
-        """The outputs, then the statistics."""
+        """The outputs, then the statistics. Mutated inputs are written to, and are the last outputs."""
         return self.prepare(backend, tensors, None, scalars)(tensors)
 
     def backward(self, backend: Backend, reads: Tensors, wanted: Wanted, scalars: Scalars) -> list[Any]:
@@ -71,16 +71,27 @@ class Runner:
             plan = reference.forward_plan(rule, self.formula, frame, reads, scalars)
         else:
             plan = reference.backward_plan(rule, self.formula, frame, reads, wanted, scalars)
+        if declaration.mutates:
+            plan = partial(_in_place, declaration.written, plan)
         return _Kept(plan, Recent(most=16) if device is not None and declaration.replay else None)
 
     def _pass(self, forward: bool) -> Pass:
         op, by_author = self.declaration, self.planner.runs_authors_code
         if forward:
-            return Pass(op.name, tuple(op.tensors), tuple(op.results), by_author)
+            return Pass(op.name, tuple(op.tensors), tuple(op.results), by_author, op.mutates)
         reads = *(f"the incoming gradient of {name}" for name in op.outputs), *op.saves, *op.statistics
         return Pass(op.name, reads, [f"the gradient of {name}" for name in op.tensors], by_author)
 
     def _debugged(self, plan: Plan, forward: bool, scalars: Scalars, reads: Tensors) -> list[Any]:
         where = f"{self.declaration.name}: {'forward' if forward else 'backward'}"
         named = dict(zip(self._pass(forward).reads, reads, strict=False))
-        return leaving_alone(where, named, partial(plan, reads, scalars))
+        return leaving_alone(where, named, partial(plan, reads, scalars), self.declaration.mutates)
+
+
+def _in_place(written: dict[int, int], plan: Plan, reads: Tensors, scalars: Scalars) -> list[Any]:
+    """Each mutated input gets its new value, unless the plan has written straight to it."""
+    results = plan(reads, scalars)
+    for result, position in written.items():
+        if results[result] is not reads[position]:
+            results[result] = reads[position].detach().copy_(results[result])
+    return results

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from opkit._first_ops import FIRST_OPS, reference_to
 from opkit.bench.peers import EAGER
 from opkit.bench.subjects import Subject, open_op
 from opkit.core import Peer
@@ -24,7 +25,7 @@ PEERS_BY_FOLDER_NAME: dict[str, tuple[Peer, ...]] = {
 
 
 def names() -> list[str]:
-    return [*builtin_names(), *MODELS]
+    return [*map(reference_to, builtin_names()), *MODELS]
 
 
 def peer_names() -> list[str]:
@@ -40,6 +41,6 @@ def open_subject(source: str) -> Subject:
     by_name = PEERS_BY_FOLDER_NAME.get(subject.folder.name, ())
     rows = [replace(row, further_peers=row.further_peers or by_name) for row in subject.workloads]
     # The element-wise catalogue is held to eager torch, unless a row names its peers. A user's op gets them all.
-    if subject.folder.op.family == "elementwise" and source in builtin_names():
+    if subject.folder.op.family == "elementwise" and source in FIRST_OPS:
         rows = [replace(row, peers=(EAGER.name,)) if row.peers is None else row for row in rows]
     return replace(subject, workloads=rows)

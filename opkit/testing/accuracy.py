@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from opkit.core.declare.dtypes import compute_dtype
+from opkit.core.declare.dtypes import FLOATS, compute_dtype
 from opkit.core.formula.rounding import at_rounding_points
 from opkit.testing.noise import Rounding
 
@@ -60,7 +60,7 @@ def hold_to_formula(
     for name, value in found.items():
         if value.shape != (shape := truths[name].shape):
             raise Mismatch(f"{name} has the shape {tuple(value.shape)}, and the formula gives {tuple(shape)}")
-        if not value.is_floating_point():
+        if value.dtype not in FLOATS:
             _hold_integers(name, value, truths[name], evaluate, dtype)
 
     def errors() -> Iterator[Values]:
@@ -73,7 +73,7 @@ def hold_to_formula(
 
 def hold_close(found: Values, expected: Values, evaluate: Evaluate, dtype: torch.dtype, why: str) -> None:
     """Two runs that add in different orders may differ by what the rule allows a result."""
-    floats = [name for name, t in found.items() if t.is_floating_point() and t.shape == expected[name].shape]
+    floats = [name for name, t in found.items() if t.dtype in FLOATS and t.shape == expected[name].shape]
     hold_equal({name: value for name, value in found.items() if name not in floats}, expected, why)
     found, expected = ({name: t.detach().cpu() for name, t in run.items()} for run in (found, expected))
     try:
@@ -97,7 +97,7 @@ def _errors(evaluate: Evaluate, truths: Values, dtype: torch.dtype, run_working:
 def _hold_floats(found: Values, truths: Values, errors: Iterator[Values], dtype: torch.dtype, unbiased: bool) -> None:
     """The allowance grows with each of `errors`, which are worked out only while something is still amiss."""
     working = compute_dtype(dtype)
-    excess = {name: _excess(value, truths[name], working) for name, value in found.items() if value.is_floating_point()}
+    excess = {name: _excess(value, truths[name], working) for name, value in found.items() if value.dtype in FLOATS}
     allowance = {name: torch.zeros_like(value) for name, value in excess.items()}
 
     def fault(name: str) -> Mismatch | None:
@@ -153,17 +153,23 @@ def _bias(name: str, value: Tensor, truth: Tensor, allowance: Tensor) -> Mismatc
 def _hold_integers(name: str, value: Tensor, truth: Tensor, evaluate: Evaluate, dtype: torch.dtype) -> None:
     """Random errors would break ties, so only the working precision and declared rounding points may move these."""
     working = compute_dtype(dtype)
-    least = most = truth.to(value.dtype)
+    least = most = _ordered(truth.to(value.dtype))
     for sample in range(-1, _SAMPLES + 1):
-        if not (wrong := (value < least) | (value > most)).any():
+        if not (wrong := (_ordered(value) < least) | (_ordered(value) > most)).any():
             return
         if sample < 0:
             other = evaluate(working)[name]
         elif sample < _SAMPLES:
             with at_rounding_points(partial(Rounding(working, sample // 2).far, MULTIPLE * (-1) ** sample, dtype)):
                 other = evaluate(torch.float64)[name]
-        least, most = least.minimum(other.to(value.dtype)), most.maximum(other.to(value.dtype))
+        other = _ordered(other.to(value.dtype))
+        least, most = least.minimum(other), most.maximum(other)
     raise _report(name, value, truth, wrong)
+
+
+def _ordered(value: Tensor) -> Tensor:
+    """fp8 is held to the rule for integers, but torch cannot compare it."""
+    return value.float().nan_to_num(math.inf) if value.is_floating_point() else value
 
 
 def _report(name: str, value: Tensor, truth: Tensor, wrong: Tensor) -> Mismatch:
@@ -180,6 +186,8 @@ def hold_equal(found: Values, expected: Values, why: str) -> None:
         if (value.shape, value.dtype) != (wanted.shape, wanted.dtype):
             described = [f"{t.dtype} {tuple(t.shape)}" for t in (value, wanted)]
             raise Mismatch(f"{why}: {name} is {described[0]}, and should be {described[1]}")
+        if value.dtype.is_floating_point and value.dtype not in FLOATS:
+            value, wanted = value.float(), wanted.float()
         wrong = (value != wanted) & ~(value.isnan() & wanted.isnan())
         if wrong.any():
             raise Mismatch(f"{why}: {_report(name, value, wanted, wrong)}")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opkit.core.declare.dtypes import FLOATS
 from opkit.core.declare.layout import dense_strides
 from opkit.testing.far import can_be_far, far_apart
 
@@ -74,6 +75,11 @@ class Drawn(_BriefRepr):
     def _rounded(self, values: Tensor) -> Tensor:
         """In the dtype, without leaving the range or turning infinite."""
         most = torch.finfo(self.dtype).max
+        if self.dtype.itemsize == 1:  # torch has no arithmetic in fp8
+            rounded = values.clamp(-most, most).to(self.dtype).double()
+            every = torch.arange(256, dtype=torch.uint8).view(self.dtype).double()
+            inside = every[(every >= self.low) & (every <= self.high) & every.isfinite()]
+            return rounded.clamp(inside.min(), inside.max()).to(self.dtype)
         rounded = values.where(values.isinf(), values.clamp(-most, most)).to(self.dtype)
         infinity = torch.full_like(rounded, math.inf)
         rounded = rounded.nextafter(infinity).where(rounded.double() < self.low, rounded)
@@ -102,7 +108,7 @@ class Case(_BriefRepr):
         return [
             None
             if drawn is None or value is None
-            else laid_out(value, drawn.layout, device).requires_grad_(drawn.requires_grad and value.is_floating_point())
+            else laid_out(value, drawn.layout, device).requires_grad_(drawn.requires_grad and value.dtype in FLOATS)
             for drawn, value in zip(self.tensors, values, strict=True)
         ]
 
@@ -112,7 +118,7 @@ class Case(_BriefRepr):
             laid_out(
                 Drawn(tuple(out.shape), out.dtype).values(self.seed * 64 + 63 - index), self.grad_layout, out.device
             )
-            if out.is_floating_point() and index not in self.unused_outputs
+            if out.dtype in FLOATS and index not in self.unused_outputs
             else None
             for index, out in enumerate(outputs)
         ]
@@ -122,6 +128,8 @@ def laid_out(values: Tensor, layout: str, device: str | torch.device) -> Tensor:
     """A copy with the strides that `layout` names. Its storage ends at its last value, and any gap holds NaN."""
     if layout.startswith("far") and can_be_far(values.shape, axis := int(layout.removeprefix("far"))):
         return far_apart(values, axis)
+    if layout == "key" and values.numel():  # as `random_like` gives
+        return values.flatten()[0].to(device, copy=True).expand(values.shape)
     shape, rank = list(values.shape), values.dim()
     order, padded = list(reversed(range(rank))), list(shape)
     if layout == "transposed":

@@ -22,6 +22,9 @@ from opkit.testing.trial import SETTINGS, Trial, torch_settings
 
 Announce = Callable[[str], None]
 
+_OF_SLOPES = "derivative", "differences"
+_OF_GRADIENTS = *_OF_SLOPES, "backward", "second-order", "forward-mode", "traced", "saved"
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -67,6 +70,15 @@ class Check(ABC):
     name: str
     summary: str
     backends: tuple[str, ...]
+
+    def left_out(self, op: Op) -> str | None:
+        """Why the check cannot apply to what the op declares."""
+        declared = op.declaration
+        if self.name in _OF_GRADIENTS and not declared.has_backward:
+            return "the op has no gradient"
+        if self.name in _OF_SLOPES and declared.surrogate:
+            return "the op's gradient is a surrogate, which need not be the slope of its forward"
+        return None
 
     @abstractmethod
     def run(self, folder: OpFolder, backend: str, effort: Effort, announce: Announce) -> Coverage | None:

@@ -38,6 +38,8 @@ class _OnCases(CheckOfCases):
     fixed: bool = True
 
     def run(self, folder: OpFolder, backend: str, effort: Effort, announce: Announce) -> None:
+        if reason := self.left_out(folder.op):
+            raise Skip(reason)
         inputs, wish, backend = inputs_for(folder.op), self.wish, backends_for(folder.op, backend)[0]
         if effort.deep and wish.layouts == Wish().layouts and wish.dtypes != (torch.float64,):
             wish = replace(wish, dtypes=Wish().dtypes)
@@ -72,7 +74,11 @@ class _OnCases(CheckOfCases):
 
 class _Traced(_OnCases):
     def run(self, folder: OpFolder, backend: str, effort: Effort, announce: Announce) -> None:
-        if (higher := folder.op.binding.higher) and (obstacle := higher.orders.obstacle()):
+        if (
+            not self.left_out(folder.op)
+            and (higher := folder.op.binding.higher)
+            and (obstacle := higher.orders.obstacle())
+        ):
             raise Skip(f"its higher orders run in plain torch, since the formula cannot be traced: {obstacle}")
         super().run(folder, backend, effort, announce)
 
@@ -139,6 +145,8 @@ class _OwnTests(Check):
 
 class _Huge(Check):
     def run(self, folder: OpFolder, backend: str, effort: Effort, announce: Announce) -> None:
+        if folder.op.declaration.is_random:
+            raise Skip("a row's random numbers depend on its place, so the last cannot be checked alone")
         if (described := inputs_for(folder.op).huge()) is None:
             raise Skip("the op has no batch axis to grow")
         needed = max(gpu_checks.HUGE_BYTES, inputs_for(folder.op).huge_bytes()) + SPARE_BYTES

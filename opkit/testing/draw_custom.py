@@ -101,6 +101,8 @@ class CustomInputs(Inputs):
 
     def _plain(self, spec: TensorSpec, sizes: Sizes, dtype: torch.dtype, wish: Wish, **details: Any) -> Drawn:
         shape, values = sizes.shape_of(spec), spec.values
+        if spec.random:
+            return Drawn(shape, dtype)
         if dtype.is_floating_point:
             # A check of fp64 gradients cannot use one whose dtype is fixed at less.
             precise = wish.dtypes != (torch.float64,) or dtype == torch.float64
@@ -139,7 +141,7 @@ class CustomInputs(Inputs):
         return Case(tuple(tensors), scalars, draw(st.sampled_from(wish.layouts)), unused, draw(st.integers(0, 999)))
 
     def _unused_outputs(self) -> list[tuple[int, ...]]:
-        floating = [name for name, spec in self.op.declaration.outputs.items() if spec.is_floating]
+        floating = [name for name, spec in self.op.declaration.outputs.items() if spec.differentiable]
         return [(self.op.outputs.index(name),) for name in floating if len(floating) > 1]
 
     def usual(self, wish: Wish) -> Case:

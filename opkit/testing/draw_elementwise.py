@@ -107,4 +107,4 @@ class ElementwiseInputs(Inputs):
     def huge(self) -> tuple[Case, list[bool]] | None:
         dtype, count = torch.bfloat16, len(self.domains)
         case = Case(tuple(plain(domain, (1, 4096), dtype) for domain in self.domains), scalar_rows(self.op)[0])
-        return case, [True] + [False] * (count - 1)
+        return case, [index == 0 or index in self.op.declaration.written.values() for index in range(count)]

@@ -53,7 +53,7 @@ class RowwiseInputs(Inputs):
     ) -> Case:
         tensors = [
             Drawn(shape_of(spec, shape, dim), torch.int64, low=0, high=max(shape[dim] - 1, 0))
-            if not spec.is_floating
+            if spec.is_index
             else plain(spec.reals, shape_of(spec, shape, dim), dtype, **details)
             for spec in self.specs
         ]
@@ -72,7 +72,7 @@ class RowwiseInputs(Inputs):
         for spec, drawn in zip(self.specs, case.tensors, strict=True):
             if spec.default is not None and draw(st.sampled_from([False, False, True])):
                 tensors.append(None)
-            elif drawn is None or not spec.is_floating:
+            elif drawn is None or spec.is_index:
                 tensors.append(drawn)
             else:
                 own = draw(st.sampled_from([dtype, dtype, *wish.dtypes])) if tensors else dtype
@@ -131,5 +131,5 @@ class RowwiseInputs(Inputs):
 
     def huge(self) -> tuple[Case, list[bool]] | None:
         return self._case((1, 4096), 1, torch.bfloat16), [
-            spec.extent != "column" and not spec.broadcasts for spec in self.specs
+            spec.extent in ("row", "per_row") and not spec.broadcasts for spec in self.specs
         ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from opkit.core.declare.domains import Choice, Domain, Integers, Reals
+from opkit.core.declare.domains import Choice, Domain, Flag, Integers, Reals
 from opkit.core.op import Op
 from opkit.testing.constants import written_constants
 
@@ -21,6 +21,8 @@ def scalar_strategy(domain: Domain, anywhere: bool) -> st.SearchStrategy[Any]:
     """Reals are of a moderate size, unless they may lie `anywhere` in the domain."""
     if isinstance(domain, Choice):
         return st.sampled_from(domain.options)
+    if isinstance(domain, Flag):
+        return st.booleans()
     if isinstance(domain, Integers):
         return st.integers(domain.low, domain.high)
     low, high = max(domain.low, min(-8.0, domain.high - 8)), min(domain.high, max(8.0, domain.low + 8))
@@ -59,6 +61,8 @@ def _within(domain: Reals, value: float) -> float:
 def notable_scalars(domain: Domain) -> list[Any]:
     if isinstance(domain, Choice):
         return list(domain.options)
+    if isinstance(domain, Flag):
+        return [True, False]
     if isinstance(domain, Integers):
         return [domain.example]
     inside = [value for value in (domain.example, *domain.edges, 1.0, 0.0) if domain.low <= value <= domain.high]
@@ -74,7 +78,7 @@ def scalar_rows(op: Op) -> list[tuple[Any, ...]]:
 
 
 def _telling(domain: Domain, constants: Sequence[float]) -> list[Any]:
-    if isinstance(domain, Choice) or (isinstance(domain, Integers) and domain.static):
+    if isinstance(domain, Choice | Flag) or (isinstance(domain, Integers) and domain.static):
         return []
     inside = [value for value in (*_ROUND, *constants) if domain.low <= value <= domain.high]
     if isinstance(domain, Reals):

@@ -18,10 +18,11 @@ from opkit.backends.selection import Backend
 from opkit.backends.selection import backend as use_backend
 from opkit.backends.torch_private import EagerMode
 from opkit.build import Unit
-from opkit.core.declare.gradients import Saving, wanted_gradients
+from opkit.core.declare.gradients import Saving
 from opkit.core.op import Op
 from opkit.errors import InputError, LaunchError
 from opkit.testing.cases import Case
+from opkit.testing.draw_effects import conformed
 from opkit.testing.trial import SETTINGS, Trial, in_dtype, torch_settings
 
 _MOST_INPUT_ELEMENTS = 2**23
@@ -109,10 +110,10 @@ def dry_run(op: Op, case: Case, backend: str) -> DryRun:
     """Both passes. Where the op's Python reads what a kernel wrote, this is a guess: it reads zeros."""
     if any(drawn and math.prod(drawn.shape) > _MOST_INPUT_ELEMENTS for drawn in case.tensors):
         return DryRun(impossible=True)
-    arch = SETTINGS[backend].arch
+    arch, case = SETTINGS[backend].arch, conformed(op.declaration, case)
     zeros = [torch.zeros(drawn.shape, dtype=drawn.dtype) if drawn else None for drawn in case.tensors]
     tensors = Trial(op, case, backend).tensors if op.fix_up else case.place(zeros, "cpu")
-    wanted, dry = wanted_gradients(tensors), _backend(arch)
+    wanted, dry = op.declaration.wanted(tensors), _backend(arch)
     run = _device(arch).run = DryRun()
     # Any other error may come of the zeros. If it is real, the real run reports it.
     with suppress(Exception), torch.no_grad(), use_backend("reference"), recording_after(None), torch_settings(case):
@@ -120,7 +121,8 @@ def dry_run(op: Op, case: Case, backend: str) -> DryRun:
             with _Meter(_MOST_MADE_ELEMENTS):
                 results = op.runner.forward(dry, tensors, case.scalars)
                 grads = [
-                    torch.zeros_like(out) if out.is_floating_point() else None for out in results[: len(op.outputs)]
+                    torch.zeros_like(out) if spec.differentiable else None
+                    for out, spec in zip(results, op.declaration.outputs.values(), strict=False)
                 ]
                 if wanted and not op.declaration.delegate and any(grad is not None for grad in grads):
                     reads = *grads, *Saving(op.declaration, tensors, wanted).pick(tensors, results)

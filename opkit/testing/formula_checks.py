@@ -71,7 +71,7 @@ def finite_differences(trial: Trial) -> None:
                 for h in (step, -step)
             )
             changes = [
-                (a - b).nan_to_num(0) if a.is_floating_point() else None for a, b in zip(above, below, strict=True)
+                None if g is None else (a - b).nan_to_num(0) for a, b, g in zip(above, below, grads, strict=True)
             ]
             estimate = _dot(changes, grads) / (2 * step)
             size = _dot([a.double().nan_to_num(0).abs() for a in above], [g if g is None else g.abs() for g in grads])
@@ -111,7 +111,7 @@ def forward_mode(trial: Trial) -> None:
     directions = _directions(trial, 3)
     moving = [index for index, direction in enumerate(directions) if direction is not None]
     outputs = trial.outputs()
-    floating = [index for index, out in enumerate(outputs) if out.is_floating_point()]
+    floating = [index for index, out in enumerate(outputs) if out.requires_grad]
     if not moving or not floating:
         return
 
@@ -153,9 +153,10 @@ def traced(trial: Trial) -> None:
 def fake(trial: Trial) -> None:
     op, scalars, wanted = trial.op, trial.scalars, trial.wanted
     with torch.no_grad():
-        results = op.runner.forward(trial.backend, trial.tensors, scalars)
+        results = op.runner.forward(trial.backend, trial.spare(), scalars)
         promised = empties(op.runner.rule.forward(trial.tensors, scalars), trial.tensors)
         pairs = list(zip(op.declaration.results, results, promised, strict=True))
+        del pairs[len(pairs) - len(op.declaration.mutates) :]
         grads = trial.case.upstream(results[: len(op.outputs)])
         if any(wanted) and any(grad is not None for grad in grads):
             reads = *grads, *Saving(op.declaration, trial.tensors, wanted).pick(trial.tensors, results)
@@ -180,5 +181,5 @@ def compiled(trial: Trial) -> None:
     torch.compiler.reset()
     function = torch.compile(lambda *tensors: op(*tensors, *scalars), fullgraph=True, dynamic=True, backend="aot_eager")
     with deterministic():
-        found = trial.everything(lambda *args: function(*args[: len(op.tensors)]))
+        found = trial.everything(partial(trial.call, function=lambda *args: function(*args[: len(op.tensors)])))
         trial.hold_same(found, trial.everything(), "under torch.compile")

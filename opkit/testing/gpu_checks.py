@@ -26,7 +26,8 @@ def _fresh_and_replayed(check: Callable[[Trial], None]) -> Callable[[Trial], Non
 def _refill(trial: Trial, other: Trial) -> None:
     for tensor, source in zip(trial.tensors, other.tensors, strict=True):
         if tensor is not None:
-            tensor.detach().copy_(source.detach())
+            distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())  # a random key is expanded
+            tensor.detach()[distinct].copy_(source.detach()[distinct])
 
 
 @_fresh_and_replayed
@@ -80,7 +81,9 @@ def huge(trial: Trial, repeated: Sequence[bool]) -> None:
         ends = [out[-1:].clone() for out in outputs]
         trial.hold_outputs(ends)
         grads = trial.case.upstream(ends)
-        node: Any = next(out.grad_fn for out in outputs if out.grad_fn)
+        node: Any = next((out.grad_fn for out in outputs if out.grad_fn), None)
+        if node is None:
+            return
         saved = [t[-1:].clone() if t is not None and t.shape[:1] == (rows,) else t for t in node.saved_tensors]
         gradients = trial.gradients(outputs, [g if g is None else grown(g, -g) for g in grads], tensors)
         trial.hold_gradients([g if g is None else g[-1:] for g in gradients], ends, grads, saved)

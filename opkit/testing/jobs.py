@@ -61,9 +61,10 @@ def collect_garbage_rarely() -> None:
 
 @lru_cache(maxsize=1)
 def _open(path: Path) -> OpFolder:
-    from opkit.core.discovery import BUILTIN_DIR, builtin_names, open_folder
+    from opkit.core.discovery import BUILTIN_DIR, builtin_names, open_builtin, open_folder
 
-    return open_folder(path.name if path.parent == BUILTIN_DIR and path.name in builtin_names() else path)
+    is_builtin = path.parent == BUILTIN_DIR and path.name in builtin_names()
+    return open_builtin(path.name) if is_builtin else open_folder(path)
 
 
 def load(path: Path, backend: str, announce: Announce) -> Answer:

@@ -12,6 +12,7 @@ from opkit.backends.emulator import emulator
 from opkit.backends.replay import recording_after
 from opkit.backends.torch_private import EagerMode
 from opkit.core.declare.gradients import Saving
+from opkit.core.elementwise.kernels import takes_lists
 from opkit.testing.accuracy import Mismatch
 from opkit.testing.cases import laid_out
 from opkit.testing.trial import Trial, deterministic
@@ -23,6 +24,14 @@ _ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_s
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _gaps(tensor: Tensor) -> Tensor:
+    """Its storage's bytes, with zeros in place of its own values."""
+    raw, size = _bytes_of(tensor).clone(), tensor.itemsize
+    strides = *(stride * size for stride in tensor.stride()), 1
+    raw.as_strided((*tensor.shape, size), strides, tensor.storage_offset() * size).zero_()
+    return raw
 
 
 class _Guarded(EagerMode):
@@ -89,9 +98,13 @@ def _guarded_stage(stage: str, guard: _Guarded, reads: dict[str, Any], run: Any)
 def _unwritten(trial: Trial, wanted: Any, poison: int) -> dict[str, Tensor]:
     op, backend, scalars, guard = trial.op, trial.backend, trial.scalars, _Guarded(poison)
     tensors = [guard.copy_of(tensor) for tensor in trial.tensors]
-    inputs = dict(zip(op.tensors, tensors, strict=True))
+    inputs = {name: t for name, t in zip(op.tensors, tensors, strict=True) if name not in op.declaration.mutates}
+    gaps = [(name, t, _gaps(t)) for name, t in zip(op.tensors, tensors, strict=True) if name not in inputs]
     results = _guarded_stage("forward", guard, inputs, lambda: op.runner.forward(backend, tensors, scalars))
-    made = dict(zip(op.declaration.results, results, strict=True))
+    for name, tensor, before in gaps:
+        if not torch.equal(_gaps(tensor), before):
+            raise Mismatch(f"forward wrote between the values of {name}")
+    made = dict(zip(op.declaration.results, results[: len(results) - len(gaps)], strict=False))
     grads = [guard.copy_of(grad) for grad in trial.case.upstream(results[: len(op.outputs)])]
     if any(wanted) and any(grad is not None for grad in grads):
         incoming = {f"the incoming gradient of {name}": grad for name, grad in zip(op.outputs, grads, strict=True)}
@@ -105,6 +118,7 @@ def _unwritten(trial: Trial, wanted: Any, poison: int) -> dict[str, Tensor]:
 
 def memory(trial: Trial) -> None:
     """An element was not written if it holds the poison in two runs with different ones."""
+    _in_lists(trial)
     first = _unwritten(trial, trial.wanted, _POISONS[0])
     if any(mask.any() for mask in first.values()):
         for name, mask in _unwritten(trial, trial.wanted, _POISONS[1]).items():
@@ -150,6 +164,25 @@ def replay(trial: Trial) -> None:
         ) from None
 
 
+def _in_lists(trial: Trial) -> None:
+    """For an op that takes lists: this case among entries of other sizes and values, in one call."""
+    op, count = trial.op, len(trial.tensors)
+    if op.family != "elementwise" or not takes_lists(op.declaration):
+        return
+    entries, written = [trial.with_other_values().spare(), trial.spare()], list(op.declaration.written.values())
+    if all(t.shape == trial.tensors[written[0]].shape for t in trial.tensors if t.dim()):
+        entries += [[t.flatten().repeat(times) if t.dim() else t.clone() for t in trial.tensors] for times in (0, 9)]
+    is_number = [spec.is_number for spec in op.tensors.values()]
+    entries = [[trial.tensors[k] if is_number[k] else entry[k] for k in range(count)] for entry in entries]
+    before = [trial.spare(entry) for entry in entries]
+    op(*[trial.tensors[k] if is_number[k] else [entry[k] for entry in entries] for k in range(count)], *trial.scalars)
+    for index, (entry, inputs) in enumerate(zip(entries, before, strict=True)):
+        try:
+            trial.hold_outputs([entry[position] for position in written], inputs)
+        except Mismatch as mismatch:
+            raise Mismatch(f"in entry {index} of {len(entries)} in lists: {mismatch}") from None
+
+
 def _reversed_threads(trial: Trial) -> AbstractContextManager[None]:
     return emulator().thread_order("reversed") if trial.device == "cpu" else nullcontext()
 
@@ -165,6 +198,7 @@ def races(trial: Trial) -> None:
 def sanitizer(trial: Trial) -> None:
     """The emulator raises for what it finds. A custom op may have other kernels for deterministic algorithms."""
     trial.everything()
+    _in_lists(trial)
     with _reversed_threads(trial):
         trial.everything()
     if trial.op.planner.runs_authors_code:

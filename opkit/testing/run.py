@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import opkit
+from opkit._first_ops import FIRST_OPS
 from opkit.errors import UsageError
 from opkit.testing.fused import StandIns
 from opkit.testing.results import BACKENDS, EMULATED, OpReport, Report, Result, posed, unposed
@@ -57,7 +58,8 @@ def check(
     if jobs is not None and jobs < 1:
         raise UsageError(f"jobs must be at least 1, not {jobs}")
     with StandIns() as stand_ins:
-        paths = list(dict.fromkeys(map(folder_of, stand_ins.in_place_of_fused(ops or sorted(opkit._op_names())))))
+        chosen = ops or [_BUILTIN_DIR / name for name in sorted(opkit._op_names())]
+        paths = list(dict.fromkeys(map(folder_of, stand_ins.in_place_of_fused(chosen))))
         require_hypothesis()
         run = _Run(paths, posed([backend for backend in BACKENDS if backend in backends], arch), select, progress)
         jobs = jobs or usual_jobs()
@@ -80,9 +82,10 @@ def folder_of(op: Source) -> Path:
             if (file := Path(inspect.getfile(inspect.unwrap(op)))).name == "mod.py":
                 return file.resolve().parent
         raise UsageError(f"{op!r} is not an op's name, its folder or the function in its mod.py, nor is it fused")
-    if op in opkit._op_names():
+    if op in FIRST_OPS:
         return _BUILTIN_DIR / op
-    if (folder := Path(op).expanduser().resolve()).is_dir():
+    folder = Path(op).expanduser().resolve()
+    if (folder / "mod.py").is_file() or (folder.is_dir() and op not in opkit._op_names()):
         return folder
     from opkit.core.discovery import open_folder
 

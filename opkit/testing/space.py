@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opkit.core import ceil_div
-from opkit.core.declare.domains import Choice, Domain, Integers
+from opkit.core.declare.domains import Choice, Domain, Flag, Integers
 from opkit.core.declare.tensors import TensorSpec
 from opkit.core.op import Op
 from opkit.testing.cases import LAYOUTS, Case, Drawn
@@ -99,6 +99,8 @@ def _nearest(axis: Axis, wished: int) -> int:
 
 
 def _some_scalar(rng: random.Random, domain: Domain, edges: bool) -> Any:
+    if isinstance(domain, Flag):
+        return rng.random() < 1 / 2
     if isinstance(domain, Integers) and domain.high - domain.low < _FEW_INTEGERS:
         return rng.randint(domain.low, domain.high)
     notable = notable_scalars(domain)

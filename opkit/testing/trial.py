@@ -14,11 +14,12 @@ from torch import Tensor
 from opkit.backends.device import launch_counts
 from opkit.backends.selection import AUTO, BACKENDS
 from opkit.backends.torch_versions import allowing_tf32
-from opkit.core.declare.declaration import Wanted
-from opkit.core.declare.gradients import wanted_gradients
+from opkit.core.declare.declaration import Wanted, as_listed
+from opkit.core.declare.dtypes import FLOATS
 from opkit.core.op import Op
 from opkit.testing.accuracy import Mismatch, Values, hold_close, hold_equal, hold_to_formula
-from opkit.testing.cases import Case, describe
+from opkit.testing.cases import Case, describe, laid_out
+from opkit.testing.draw_effects import conformed
 
 # What the ops run on for each of the checker's backends, posed ones such as "sanitized:90" included.
 SETTINGS = BACKENDS | {"cuda": AUTO}
@@ -30,7 +31,17 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 
 def in_dtype(tensors: Sequence[Tensor | None], dtype: torch.dtype) -> list[Any]:
     """Detached CPU copies, the floating ones in `dtype`."""
-    return [t if t is None else t.detach().to("cpu", dtype if t.is_floating_point() else t.dtype) for t in tensors]
+    return [t if t is None else t.detach().to("cpu", dtype if t.dtype in FLOATS else t.dtype) for t in tensors]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """With the same strides and alignment."""
+    start, size = tensor.storage_offset(), tensor.untyped_storage().nbytes() // tensor.itemsize
+    if size > 4 * (tensor.numel() + 16):  # its slices lie far apart, in memory that must stay untouched
+        axis = max(range(-tensor.dim(), 0), key=tensor.stride)
+        return laid_out(tensor, f"far{axis}", tensor.device)
+    whole = torch.empty(size, dtype=tensor.dtype, device=tensor.device)
+    return whole.copy_(tensor.as_strided((size,), (1,), 0)).as_strided(tensor.shape, tensor.stride(), start)
 
 
 @contextmanager
@@ -53,6 +64,7 @@ def torch_settings(case: Case) -> Iterator[None]:
 
 class Trial:
     def __init__(self, op: Op, case: Case, backend: str) -> None:
+        case = conformed(op.declaration, case)
         self.op, self.case, self.scalars = op, case, case.scalars
         self.runs_on = backend
         self.runs_kernel = backend != "reference"
@@ -73,13 +85,24 @@ class Trial:
 
     @property
     def wanted(self) -> Wanted:
-        return wanted_gradients(self.tensors) or [None] * len(self.tensors)
+        return self.op.declaration.wanted(self.tensors) or [None] * len(self.tensors)
 
     def with_other_values(self) -> "Trial":
         return Trial(self.op, replace(self.case, seed=self.case.seed + 1), self.runs_on)
 
+    def spare(self, tensors: Sequence[Any] = ()) -> list[Any]:
+        """The inputs, with a copy of each that the op would write to."""
+        written = self.op.declaration.written.values()
+        return [_copy(t) if index in written else t for index, t in enumerate(tensors or self.tensors)]
+
+    def call(self, *args: Any, function: Callable[..., Any] | None = None) -> tuple[Tensor, ...]:
+        """The op's outputs, and then the new values of what it mutates. `args` stay as they are."""
+        spare = self.spare(args)
+        outputs = as_listed((function or self.op)(*spare))
+        return *outputs, *(spare[position] for position in self.op.declaration.written.values())
+
     def outputs(self, function: Callable[..., Any] | None = None, tensors: Sequence[Any] = ()) -> tuple[Tensor, ...]:
-        outputs = as_tuple((function or self.op)(*(tensors or self.tensors), *self.scalars))
+        outputs = as_tuple((function or self.call)(*(tensors or self.tensors), *self.scalars))
         return as_tuple(self.op.canonical(*outputs)) if self.op.canonical else outputs
 
     def named_outputs(self, outputs: Sequence[Tensor]) -> Values:
@@ -116,9 +139,12 @@ class Trial:
             c if c is None else c.requires_grad_(t.requires_grad) for c, t in zip(copies, self.tensors, strict=True)
         ]
 
-    @staticmethod
-    def dtype_of(outputs: Sequence[Tensor]) -> torch.dtype:
-        return next((out.dtype for out in outputs if out.is_floating_point()), torch.float32)
+    def dtype_of(self, outputs: Sequence[Tensor]) -> torch.dtype:
+        """The op's own, which sets the precision of its arithmetic. A custom op's first float output tells it."""
+        floats = [out.dtype for out in outputs if out.dtype in FLOATS]
+        if self.op.family == "custom" and floats:
+            return floats[0]
+        return self.op.runner.rule.forward(self.tensors, self.scalars).dtype
 
     def check_forward(self) -> None:
         before = launch_counts.total()
@@ -126,18 +152,21 @@ class Trial:
         has_work = all(t is None or t.numel() for t in (*outputs, *self.tensors))
         if self.runs_kernel and has_work and launch_counts.total() == before:
             raise Mismatch("no kernel was launched")
+        for (name, spec), out in zip(self.op.declaration.outputs.items(), outputs, strict=True):
+            if out.requires_grad and not spec.differentiable:
+                raise Mismatch(f"{name} is a constant, but it has a gradient")
         self.hold_outputs(outputs)
 
-    def hold_outputs(self, outputs: Sequence[Tensor]) -> None:
+    def hold_outputs(self, outputs: Sequence[Tensor], tensors: Sequence[Any] = ()) -> None:
         hold_to_formula(
             self.named_outputs(outputs),
-            lambda dtype: self.named_outputs(self.outputs(self.op.formula, in_dtype(self.tensors, dtype))),
+            lambda dtype: self.named_outputs(self.outputs(self.op.formula, in_dtype(tensors or self.tensors, dtype))),
             self.dtype_of(outputs),
             unbiased=self.runs_kernel,
         )
 
     def check_backward(self) -> None:
-        outputs = as_tuple(self.op(*self.tensors, *self.scalars))  # in the kernel's order, as what it saved is
+        outputs = self.call(*self.tensors, *self.scalars)  # in the kernel's order, as what it saved is
         node: Any = next((out.grad_fn for out in outputs if out.grad_fn), None)
         grads = self.case.upstream(outputs)
         if node is not None and any(grad is not None for grad in grads):

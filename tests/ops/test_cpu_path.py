@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import opkit
 from opkit.backends.selection import AUTO
 from opkit.backends.torch_private import EagerMode
-from opkit.core.declare.gradients import Saving, wanted_gradients
+from opkit.core.declare.gradients import Saving
 from opkit.core.discovery import builtin_names, open_folder
 from opkit.core.formula import slices
 from opkit.core.rowwise.rule import shape_of
@@ -187,7 +187,7 @@ LARGE_CALLS = {
 @pytest.mark.parametrize(("name", "shapes", "scalars"), LARGE_CALLS.values(), ids=LARGE_CALLS)
 def test_attention_never_holds_all_its_scores(name, shapes, scalars):
     op, tensors = OPS[name], [shape and torch.randn(shape, requires_grad=True) for shape in shapes]
-    wanted = wanted_gradients(tensors)
+    wanted = op.declaration.wanted(tensors)
     with torch.no_grad(), LargestTensor() as largest:  # on the op's passes: a mode cannot see into an operator
         results = op.runner.forward(AUTO, tensors, scalars)
         saved = Saving(op.declaration, tensors, wanted).pick(tensors, results)

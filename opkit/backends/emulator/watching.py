@@ -25,9 +25,9 @@ _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_em
 class _Watch(TorchFunctionMode):
     """One run of a pass. As a mode, it sees each address that is taken and each tensor that is left unwritten."""
 
-    def __init__(self, reads: dict[str, Tensor], checked: bool) -> None:
+    def __init__(self, reads: dict[str, Tensor], checked: bool, writable: Sequence[str] = ()) -> None:
         super().__init__()
-        self.reads, self.checked = reads, checked
+        self.reads, self.checked, self.writable = reads, checked, writable
         self.lent: WeakSet[UntypedStorage] = WeakSet()  # their addresses may reach a kernel as numbers, or in a table
         self.doubts: dict[int, str] = {}  # by the address of the storage
 
@@ -52,7 +52,7 @@ _now = _Now()
 def watched(described: Pass, plan: Callable[..., list[Any]], checked: bool) -> Callable[..., list[Any]]:
     def run(reads: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
         named = {name: tensor for name, tensor in zip(described.reads, reads, strict=False) if tensor is not None}
-        previous, _now.watch = _now.watch, (watch := _Watch(named, checked))
+        previous, _now.watch = _now.watch, (watch := _Watch(named, checked, described.writable))
         try:
             with watch if checked or described.by_author else nullcontext():
                 results = plan(reads, scalars)
@@ -94,10 +94,12 @@ class Memory:
         storage = tensor.untyped_storage()
         offset, size = byte_span(tensor) if self._watch.checked else (0, storage.nbytes())
         start, end = storage.data_ptr() + offset, storage.data_ptr() + offset + size
+        writable = not self._watch.checked or name in self._watch.writable
         if sibling is not None:
+            writable |= sibling.writable
             name = f"{sibling.name.decode()} and {name}"
             start, end = min(start, sibling.start), max(end, sibling.start + sibling.size)
-        return Region(name.encode(), start, end - start, tensor.itemsize, not self._watch.checked)
+        return Region(name.encode(), start, end - start, tensor.itemsize, writable)
 
     def note_doubts(self, symbol: str, doubts: dict[int, str]) -> None:
         for index, lines in doubts.items():

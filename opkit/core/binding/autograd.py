@@ -9,8 +9,15 @@ from torch.compiler import is_dynamo_compiling
 
 from opkit.backends.debugging import debugging
 from opkit.backends.selection import Backend
-from opkit.backends.torch_private import call_key, is_transformed, nobody_watches
-from opkit.core.declare.declaration import Gradients, Scalars, Tensors, Wanted
+from opkit.backends.torch_private import (
+    below_autograd,
+    call_key,
+    is_transformed,
+    nobody_watches,
+    node_at_one_level,
+    with_tangent,
+)
+from opkit.core.declare.declaration import Declaration, Gradients, Scalars, Tensors, Wanted, as_listed, as_returned
 from opkit.core.declare.gradients import Routing, Saving
 from opkit.core.recent import Recent
 from opkit.core.runner import Run, Runner
@@ -38,6 +45,7 @@ class Call:
         self.passes, self.backend, self.wanted, self.scalars = passes, backend, wanted, scalars
         self.declaration = declaration = passes.runner.declaration
         self.outputs, self.returned = len(declaration.outputs), len(passes.returned)
+        self.constant = [i for i, name in enumerate(passes.returned) if f"grad_{name}" not in declaration.incoming]
         self.saving = Saving(declaration, tensors, wanted)
         self.forward: Run = lambda tensors: passes.forward(backend, tensors, scalars)
 
@@ -94,6 +102,38 @@ class PlainCall(Call):
         return (lambda reads: routing.completed(run(reads), reads)) if routing.routes else run
 
 
+class _Transformed(Call):
+    """It may have no statistics, since the public operator that carries it through the transforms returns none."""
+
+    always_differentiable = True
+
+
+def at_one_level(
+    passes: Passes, operator: Callable[..., Any], backend: Backend, tensors: Tensors, scalars: Scalars
+) -> Any:
+    """`operator(*tensors)` from within one level of torch.func, with the op's own backward at that level."""
+    op = passes.runner.declaration
+
+    def below(tensors: Tensors) -> list[Any]:
+        with below_autograd():
+            return as_listed(operator(*tensors))
+
+    if not (wanted := op.wanted(tensors)):
+        return as_returned(below(tensors))
+    call = _Transformed(passes, backend, tensors, wanted, scalars)
+    missing = [None] * (len(op.results) - len(passes.returned))
+    with node_at_one_level() as as_outside:
+        call.forward = lambda tensors: [*as_outside(below, tensors), *missing]
+        return call.apply(tensors)
+
+
+def with_tangents(op: Declaration, results: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
+    """There is a tangent for each output that has a gradient."""
+    moves = dict(zip(op.incoming, tangents, strict=True))
+    named = zip((f"grad_{name}" for name in op.results), results, strict=False)
+    return as_returned([with_tangent(t, moves[name].to(t.dtype)) if name in moves else t for name, t in named])
+
+
 class Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Any) -> Any:
@@ -103,7 +143,7 @@ class Node(torch.autograd.Function):
         if call.returned == 1:
             return results[0]
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*results[call.outputs : call.returned])
+        ctx.mark_non_differentiable(*[results[index] for index in call.constant])
         return tuple(results[: call.returned])
 
     @staticmethod

@@ -7,16 +7,11 @@ from torch import Tensor
 
 from opkit.backends import torch_private
 from opkit.backends.selection import Backend, backend
-from opkit.core.binding.autograd import Call
-from opkit.core.declare.declaration import Gradients, Scalars, Tensors, Wanted, as_returned
+from opkit.core.binding.autograd import Call, at_one_level, with_tangents
+from opkit.core.declare.declaration import Gradients, Scalars, Tensors, Wanted, as_listed
 from opkit.core.declare.dtypes import compute_dtype
-from opkit.core.declare.gradients import wanted_gradients
 from opkit.core.declare.tensors import TensorSpec
 from opkit.core.graph.orders import Derived, Orders, Whole
-
-
-def _listed(results: Any) -> list[Tensor]:
-    return list(results) if isinstance(results, tuple) else [results]
 
 
 def _placed(gradients: list[Tensor], wanted: Wanted) -> Gradients:
@@ -43,12 +38,12 @@ class Higher:
             return [each for each in self._passes.runner.backward(chosen, reads, wanted, scalars) if each is not None]
 
         tensors = derived.tensors(reads)
-        if not (further := wanted_gradients(tensors)):
+        if not (further := derived.op.declaration.wanted(tensors)):
             with torch.no_grad():
                 return _placed(values(), wanted)
         call = _OfGradients(derived.op.binding, chosen, tensors, further, derived.scalars(scalars))
         call.forward, call.whole, call.specs = values, self._whole(reads, wanted, scalars), self._specs(wanted)
-        found = _listed(call.apply(tensors))
+        found = as_listed(call.apply(tensors))
         del call.forward  # it holds the tensors, which only the node may
         return _placed(found, wanted)
 
@@ -56,12 +51,12 @@ class Higher:
         self, derived: Derived, chosen: Backend, reads: Tensors, wanted: Wanted, scalars: Scalars
     ) -> Gradients:
         """The same by a call that every transform can see."""
-        whole, (first, *others) = self._whole(reads, wanted, scalars), derived.tensors(reads)
+        whole, tensors = self._whole(reads, wanted, scalars), derived.tensors(reads)
         targets = list(zip(filter(None, wanted), self._specs(wanted), strict=True))
         widen = any(whole.is_summed(shape, spec) or dtype != whole.dtype for (shape, dtype), spec in targets)
         with backend(chosen.name):  # no term is rounded before it is summed
-            first = first.to(compute_dtype(whole.dtype) if widen else whole.dtype)
-            terms = _listed(derived.op(first, *others, *derived.scalars(scalars)))
+            tensors[0] = tensors[0].to(compute_dtype(whole.dtype) if widen else whole.dtype)
+            terms = as_listed(derived.op(*tensors, *derived.scalars(scalars)))
         found = [
             whole.summed(t, shape, spec).to(dtype) for t, ((shape, dtype), spec) in zip(terms, targets, strict=True)
         ]
@@ -81,28 +76,16 @@ class Higher:
         primals, moves = zip(*map(torch_private.primal_and_tangent, tensors), strict=True)
         if any(move is not None for move in moves):
             # A backward within this dual level needs the tangents of what was saved, which only torch's nodes keep.
-            if wanted_gradients(tensors) or not torch_private.run_eagerly(moves):
+            if self._declaration.wanted(tensors) or not torch_private.run_eagerly(moves):
                 return None
             if (derived := self.orders.forward_mode(moves, scalars)) is None:
                 return None
-            primals = tuple(t if move is None else p for t, p, move in zip(tensors, primals, moves, strict=True))
-            results = _listed(
+            results = as_listed(
                 derived.op.binding.public(*derived.tensors((*primals, *moves)), *derived.scalars(scalars))
             )
-            half = len(results) // 2
-            return as_returned(list(map(torch_private.with_tangent, results[:half], results[half:])))
-
-        def below(tensors: Tensors) -> list[Any]:
-            with torch_private.below_autograd():
-                return _listed(self._passes.public(*tensors, *scalars))
-
-        if not (wanted := wanted_gradients(tensors)):
-            return as_returned(below(tensors))
-        call = _Transformed(self._passes, chosen, tensors, wanted, scalars)
-        missing = [None] * len(self._declaration.statistics)
-        with torch_private.node_at_one_level() as as_outside:
-            call.forward = lambda tensors: [*as_outside(below, tensors), *missing]
-            return call.apply(tensors)
+            count = len(self._declaration.outputs)
+            return with_tangents(self._declaration, results[:count], results[count:])
+        return at_one_level(self._passes, lambda *own: self._passes.public(*own, *scalars), chosen, tensors, scalars)
 
 
 class _OfGradients(Call):
@@ -117,9 +100,3 @@ class _OfGradients(Call):
             for grad, spec in zip(reads, self.specs, strict=False)
         ]
         return super().backward((*grads, *reads[len(grads) :]))
-
-
-class _Transformed(Call):
-    """It has no statistics, since the operator that carries it through the transforms returns none."""
-
-    always_differentiable = True

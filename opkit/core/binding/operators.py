@@ -15,12 +15,11 @@ from torch.compiler import is_dynamo_compiling
 
 from opkit.backends import torch_private
 from opkit.backends.selection import BACKENDS, Backend, chosen
-from opkit.core.binding import registry, tools
+from opkit.core.binding import registry, surrogate, tools
 from opkit.core.binding.autograd import Call, Node
 from opkit.core.binding.registry import Kernels
-from opkit.core.declare.declaration import Gradients, Scalars, Tensors, Wanted, as_returned
+from opkit.core.declare.declaration import Gradients, Scalars, Tensors, Wanted, as_listed, as_returned
 from opkit.core.declare.dtypes import BY_CODE, DTYPES
-from opkit.core.declare.gradients import wanted_gradients
 from opkit.core.declare.rule import empties
 from opkit.core.declare.sharding import any_dtensor
 from opkit.core.formula.native import formula_only
@@ -48,7 +47,7 @@ class Binding:
         self.higher: Any = None
         self.on_trace: list[Callable[[], None]] = []
 
-        tensors = [f"Tensor{'?' if spec.optional else ''} {own}" for own, spec in op.tensors.items()]
+        tensors = [f"{registry.tensor_type(op, own)} {own}" for own in op.tensors]
         self._scalars = [f"{registry.schema_type(domain)} {own}" for own, domain in op.scalars.items()]
         self._arguments, outputs = [*tensors, *self._scalars], f"({', '.join('Tensor' for _ in returned)})"
         public = Kernels(self._run, self._fake, self._autograd, self._vmap, self._autocast)
@@ -71,6 +70,11 @@ class Binding:
             registry.define(space, f"{name}_forward", [*self._arguments, _BACKEND], "Tensor[]", forward),
             registry.define(space, f"{name}_backward", [*state, _BACKEND], "Tensor[]", backward),
         )
+
+    def define_private(self, tag: str, tensors: Sequence[str], returns: str, kernels: Kernels) -> Any:
+        """A further operator for torch.compile, which takes `tensors`, the op's scalars and the backend."""
+        arguments = [*tensors, *self._scalars, _BACKEND]
+        return registry.define(self._namespace, self._private + tag, arguments, returns, kernels)
 
     def exportable(self) -> Any:
         if self.superseded:
@@ -132,8 +136,8 @@ class Binding:
         return as_returned(self.fake_all(*args)[: len(self.returned)])
 
     def _formula(self, tensors: Tensors, scalars: Scalars) -> Any:
-        results, count = self.runner.formula.results(tensors, scalars), len(self.declaration.outputs)
-        return as_returned([*results[:count], *(each.detach() for each in results[count : len(self.returned)])])
+        named = zip(self.returned, self.runner.formula.results(tensors, scalars), strict=False)
+        return as_returned([t if f"grad_{name}" in self.declaration.incoming else t.detach() for name, t in named])
 
     def _autograd(self, *args: Any) -> Any:
         called = self._called(args)
@@ -142,13 +146,20 @@ class Binding:
         if any_dtensor(tensors):
             return self._on_shards(*args)
         self._meet_flop_counters()
-        if torch_private.is_transformed(tensors, traced=called is self.pinned) or tools.exports_onnx():
-            on_kernels = self.higher and called is self.public and self.higher.transformed(backend, tensors, scalars)
-            if isinstance(on_kernels, Tensor | tuple):
-                return on_kernels
-            registry.tag_compile_cache()
+        op, traced, wanted = self.declaration, called is self.pinned, self.declaration.wanted(tensors)
+        if tools.exports_onnx():
             return self._formula(tensors, scalars)
-        if wanted := wanted_gradients(tensors):
+        if op.incoming and torch_private.is_transformed(tensors, traced=traced):
+            for name, tensor in op.present(tensors).items():
+                if op.tensors[name].constant and torch_private.primal_and_tangent(tensor, traced)[1] is not None:
+                    raise op.no_gradient_for(name)
+            registry.tag_compile_cache()
+            if op.surrogate:
+                rest = args[len(tensors) :]
+                return surrogate.transformed(self, lambda *own: called(*own, *rest), backend, tensors, scalars, traced)
+            on_kernels = self.higher and not traced and self.higher.transformed(backend, tensors, scalars)
+            return on_kernels if isinstance(on_kernels, Tensor | tuple) else self._formula(tensors, scalars)
+        if wanted:
             return Call(self, backend, tensors, wanted, scalars).apply(tensors)
         with torch_private.below_autograd(), tools.shown_to_policies(self.pinned, self.public):
             return called(*args)
@@ -169,7 +180,13 @@ class Binding:
         _, tensors, scalars = self.split(args)
         called, rest, size = self._called(args), args[len(tensors) :], info.batch_size
         mapped = list(zip(tensors, dims, strict=False))
-        joined = self.runner.rule.batched(self.returned, size, tensors, dims[: len(tensors)], scalars)
+        op, rule, dims = self.declaration, self.runner.rule, dims[: len(tensors)]
+        # A sample counts its random numbers from 0, and a kernel takes one value for a number.
+        has_numbers = any(
+            spec.is_number and dim is not None for spec, dim in zip(op.tensors.values(), dims, strict=True)
+        )
+        apart = op.is_random or op.mutates or has_numbers
+        joined = None if apart else rule.batched(self.returned, size, tensors, dims, scalars)
         if joined is not None:
             outputs = called(*joined, *rest[len(scalars) :])
         elif size == 0:
@@ -179,8 +196,8 @@ class Binding:
             )
         else:  # one call for each sample
             each = [called(*[t if dim is None else t.select(dim, i) for t, dim in mapped], *rest) for i in range(size)]
-            outputs = torch.stack(each) if len(self.returned) == 1 else tuple(map(torch.stack, zip(*each, strict=True)))
-        return outputs, (0,) * len(outputs) if isinstance(outputs, tuple) else 0
+            outputs = as_returned([torch.stack(parts) for parts in zip(*map(as_listed, each), strict=True)])
+        return outputs, as_returned([0] * len(self.returned))
 
     def forward(self, backend: Backend, tensors: Tensors, scalars: Scalars) -> list[Tensor]:
         with torch_private.below_autograd(), tools.shown_to_policies(self.forward_pass, self.public):

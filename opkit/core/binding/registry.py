@@ -12,7 +12,8 @@ from torch.library import Library
 import opkit
 from opkit.backends import replay, torch_private
 from opkit.backends.torch_versions import KEEPS_STRIDES
-from opkit.core.declare.domains import Choice, Domain, Integers
+from opkit.core.declare.declaration import Declaration
+from opkit.core.declare.domains import Choice, Domain, Flag, Integers
 from opkit.core.folder.source import Source, enclosing_packages, is_op_name, path_tag
 
 registering = threading.RLock()  # held while an op claims its names and defines its operators
@@ -64,8 +65,14 @@ def define(namespace: str, name: str, arguments: list[str], returns: str, kernel
     return _operators[key].overload
 
 
+def tensor_type(op: Declaration, name: str) -> str:
+    if name in op.mutates:
+        return f"Tensor(a{op.mutates.index(name)}!)"
+    return "Tensor?" if op.tensors[name].optional else "Tensor"
+
+
 def schema_type(domain: Domain) -> str:
-    if isinstance(domain, Choice) or (isinstance(domain, Integers) and domain.static):
+    if isinstance(domain, Choice | Flag) or (isinstance(domain, Integers) and domain.static):
         return type(domain.example).__name__
     return "SymInt" if isinstance(domain, Integers) else "Scalar"  # int and float would fix a symbol to its first value
 

@@ -14,15 +14,17 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from opkit.backends.torch_private import replicates_implicitly
+from opkit.backends.torch_private import private_module, replicates_implicitly
 from opkit.core.declare import layout
-from opkit.core.declare.declaration import Declaration, Scalars, Tensors
-from opkit.core.declare.gradients import Saving, wanted_gradients
+from opkit.core.declare.declaration import Declaration, Scalars, Tensors, as_listed, as_returned
+from opkit.core.declare.gradients import Saving
 from opkit.core.declare.rule import ShapeRule, empties
 from opkit.core.declare.sharding import Labels
 from opkit.errors import InputError, InputTypeError
 
 Placements = tuple[Placement, ...]
+
+collectives = private_module("distributed._functional_collectives")  # torch.compile can trace these
 
 
 class _Spread(NamedTuple):
@@ -45,23 +47,58 @@ def call(rule: ShapeRule, run: Callable[..., Any], returned: int, tensors: Tenso
     # The global shapes are checked first, so that every process raises alike and none is left in a collective.
     inputs = [None if tensor is None else _without_memory(tensor) for tensor in tensors]
     results = empties(rule.forward(inputs, scalars), inputs)
-    wholes = [*inputs, *results[:returned]]
-    labels = _splittable(rule.axis_labels([*inputs, *results], scalars)[: len(wholes)], wholes, returned)
-    splits = _chosen_splits(mesh, tensors, labels)
+    made = returned + len(op.mutates)
+    wholes = [*inputs, *results[:made]]
+    labels = _splittable(rule.axis_labels([*inputs, *results], scalars)[: len(wholes)], wholes, made)
+    mutated = list(op.written.values())
+    splits = _chosen_splits(mesh, [t if i in mutated or not mutated else None for i, t in enumerate(tensors)], labels)
     spreads = [_spread(mesh, whole, own, splits) for whole, own in zip(wholes, labels, strict=True)]
+    for name, position in zip(op.mutates, mutated, strict=True):
+        if (given := getattr(tensors[position], "placements", "plain")) != (needed := spreads[position].placements):
+            raise InputError(
+                f"{op.name}: it writes to {name}, so that must be a DTensor placed as {needed}, not {given}"
+            )
 
-    shards = [_to_local(t, s) if isinstance(t, DTensor) else t for t, s in zip(tensors, spreads, strict=False)]
-    computed = run(*shards)
-    wanted = wanted_gradients(tensors)
+    wanted = op.wanted(tensors)
+    shards = [
+        _to_local(t, spread)
+        if isinstance(t, DTensor)
+        else _key_of_shard(t, spread)
+        if spec.random and t is not None
+        else t
+        for t, spread, spec in zip(tensors, spreads, op.tensors.values(), strict=False)
+    ]
+    computed = as_listed(run(*shards))
+    if not computed:
+        return None
     saved = Saving(op, inputs, wanted).pick(inputs, results) if wanted else ()
     is_saved = [whole is not None and any(whole is other for other in saved) for whole in wholes]
     wrapped = _from_local(
-        computed if returned > 1 else [computed],
-        spreads[len(tensors) :],
+        computed,
+        spreads[len(tensors) : len(tensors) + returned],
         guarded_inputs=[tensor for tensor, kept in zip(tensors, is_saved, strict=False) if kept],
         guarded_results=[index for index, kept in enumerate(is_saved[len(tensors) :]) if kept],
     )
-    return wrapped if returned > 1 else wrapped[0]
+    return as_returned(wrapped)
+
+
+def _key_of_shard(key: Tensor, spread: _Spread) -> Tensor:
+    """The argument of a random input here. Replicas get the same key, whatever their seeds, and shards each another."""
+    if not key.numel():
+        return _part_here(key, spread)
+    own, number = key[(0,) * key.dim()], 0
+    for axis, (placement, place) in enumerate(zip(spread.placements, spread.mesh.get_coordinate() or (), strict=True)):
+        own = collectives.all_reduce(own, "max", (spread.mesh, axis))
+        number = number * spread.mesh.size(axis) + place * isinstance(placement, Shard)
+    return (own + number).expand(_part_here(key, spread).shape)
+
+
+def _part_here(tensor: Tensor, spread: _Spread) -> Tensor:
+    for axis, (placement, place) in enumerate(zip(spread.placements, spread.mesh.get_coordinate() or (), strict=True)):
+        if isinstance(placement, Shard):
+            size = -(-tensor.shape[placement.dim] // spread.mesh.size(axis))
+            tensor = tensor[(slice(None),) * placement.dim + (slice(place * size, (place + 1) * size),)]
+    return tensor
 
 
 def gathered(tensor: Any, dims: Sequence[int]) -> Any:
@@ -86,7 +123,9 @@ def _common_mesh(op: Declaration, tensors: Tensors) -> DeviceMesh:
 
 def _lifted(op: Declaration, name: str, tensor: Tensor | None, mesh: DeviceMesh) -> Tensor | None:
     """As in torch, a plain tensor counts as replicated if it is 0-d, or under `implicit_replication()`."""
-    if tensor is None or isinstance(tensor, DTensor) or (tensor.dim() == 0 and not tensor.requires_grad):
+    if tensor is None or isinstance(tensor, DTensor) or op.tensors[name].random:
+        return tensor
+    if tensor.dim() == 0 and not tensor.requires_grad:
         return tensor
     if tensor.dim() and not replicates_implicitly():
         raise InputTypeError(

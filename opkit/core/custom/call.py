@@ -22,8 +22,15 @@ class Call:
 
     sizes: Sizes
 
-    def __init__(self, values: dict[str, Any], targets: Mapping[str, Layout], specs: Mapping[str, TensorSpec]) -> None:
+    def __init__(
+        self,
+        values: dict[str, Any],
+        targets: Mapping[str, Layout],
+        specs: Mapping[str, TensorSpec],
+        mutated: Sequence[str] = (),
+    ) -> None:
         self.__dict__ = values
+        self._mutated = {name: values[name] for name in mutated}
         self._targets, self._specs = targets, specs
         self._allocated: dict[str, Tensor] = {}
 
@@ -41,7 +48,8 @@ class Call:
     def folded(self, name: str) -> Any:
         """The tensor `name` with its "..." as exactly one axis, or None if it is None.
 
-        This is a view where the strides allow, and else a copy. What is written to a result's copy reaches the result.
+        This is a view where the strides allow, and else a copy. What is written to the copy of a result or of a mutated
+        input reaches that.
         """
         tensor, rank = getattr(self, name), len(self._specs[name].axes)
         if tensor is None or tensor.dim() == rank + 1:
@@ -49,7 +57,7 @@ class Call:
         shape = (1,) * (rank - tensor.dim()) + tuple(tensor.shape)  # the gradient of a broadcast input may be short
         split = len(shape) - rank
         folded = tensor.reshape(prod(shape[:split]), *shape[split:])
-        if name in self._targets and folded.data_ptr() != tensor.data_ptr():
+        if (name in self._targets or name in self._mutated) and folded.data_ptr() != tensor.data_ptr():
             self.__dict__[name] = folded.view(tensor.shape)
             self._allocated.pop(name, None)
         return folded
@@ -57,6 +65,9 @@ class Call:
 
 def collected(call: Call, names: Sequence[str], reads: Sequence[Tensor | None], where: str) -> list[Any]:
     """The results `names` after the function `where` has run, with None for those that have no target."""
+    for name, tensor in call._mutated.items():
+        if (value := call.__dict__[name]) is not tensor:
+            tensor.copy_(value)
     results: list[Any] = []
     for name in names:
         target, value = call._targets.get(name), call.__dict__.get(name)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from opkit.core.custom.signature import Signature, SizeRule
 from opkit.core.declare.declaration import Alias, Autocast, Declaration
 from opkit.core.declare.domains import Domain
 from opkit.core.declare.dtypes import FLOATS
+from opkit.core.declare.effects import with_effects
 from opkit.core.declare.gradients import same_gradients
 from opkit.core.declare.tensors import TensorSpec
 from opkit.core.declare.workload import Workload
@@ -48,7 +50,7 @@ class Custom(Op):
             launch may be recorded once and replayed, which makes a call several times cheaper for the host.
         deterministic: False says that the last bits vary from run to run, as those of float atomics do. The kernels
             then refuse to run under `torch.use_deterministic_algorithms(True)`.
-        autocast, baseline, workloads: as for `Elementwise`.
+        constants, surrogate, mutates, autocast, baseline, workloads: as for `Elementwise`.
     """
 
     family = "custom"
@@ -59,7 +61,7 @@ class Custom(Op):
         tensors: Mapping[str, TensorSpec],
         scalars: Mapping[str, Domain] | None = None,
         *,
-        outputs: Mapping[str, TensorSpec],
+        outputs: Mapping[str, TensorSpec] | None = None,
         statistics: Mapping[str, TensorSpec] | None = None,
         saves: Sequence[str] | None = None,
         axes: Mapping[str, SizeRule] | None = None,
@@ -75,14 +77,20 @@ class Custom(Op):
         flops: Callable[[Any], tuple[int, int]] | None = None,
         replay: bool = False,
         deterministic: bool = True,
+        constants: Sequence[str] = (),
+        surrogate: bool = False,
+        mutates: Sequence[str] = (),
         autocast: Autocast = None,
         baseline: Callable[..., Any] | None = None,
         workloads: Sequence[Workload] = (),
     ) -> None:
-        source, declared = Source.around(file), [*tensors.items(), *outputs.items(), *(statistics or {}).items()]
+        source, outputs = Source.around(file), outputs or {}
+        declared = [*tensors.items(), *outputs.items(), *(statistics or {}).items()]
         for name, spec in declared:
             if not isinstance(spec, TensorSpec):
                 raise source.mistake(f"describe the tensor {name} with shaped()")
+        tensors, outputs = with_effects(source, tensors, outputs, constants, mutates)
+        outputs |= {f"new_{name}": replace(outputs[f"new_{name}"], like=name) for name in mutates}
         for name, output in (passes_gradient or {}).items():
             pair = (tensors[name], outputs[output]) if name in tensors and output in outputs else ()
             if len({(spec.layout, spec.dtype, spec.broadcasts) for spec in pair}) != 1:
@@ -107,13 +115,15 @@ class Custom(Op):
             flops=flops,
             replay=replay,
             deterministic=deterministic,
+            surrogate=surrogate,
+            mutates=tuple(mutates),
         )
         self.signature, self.drawn = Signature(declaration, axes or {}), drawn or {}
         self.fix_up, self.canonical = fix_up, canonical
         if problem := next(self._problems(declaration, independent), None):
             raise source.mistake(problem)
         rule = ByLayouts(declaration, self.signature, reads, tuple(independent), check)
-        if not hasattr(source.cpu, "backward"):
+        if declaration.has_backward and not hasattr(source.cpu, "backward"):
             vars(source.cpu)["backward"] = derive_backward(declaration, rule.backward_takes)
         super().__init__(rule, CustomPlanner(declaration), baseline, workloads)
         name = f"{self.name}_with_statistics"
@@ -132,6 +142,9 @@ class Custom(Op):
         yield from sharding.problems(self.signature, list(op.outputs), independent)
         if taken := {*declared, *op.scalars} & {*RESERVED_NAMES, "leading", *(f"grad_{name}" for name in declared)}:
             yield f"opkit needs the names {sorted(taken)} for itself"
+        for name, spec in op.tensors.items():
+            if spec.random and spec.broadcasts:
+                yield f"{name} is random, so it cannot broadcast: leave the shared axes out of its layout"
         free = set(self.signature.axes) - set(self.signature.derived)
         if not all(axis in free and sizes for axis, sizes in self.drawn.items()):
             yield f"drawn must map some of the axes {sorted(free)} to sizes"

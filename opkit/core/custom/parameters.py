@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opkit.backends.replay import address
 from opkit.build.unit import Param
-from opkit.core.declare.dtypes import DTYPES, dtype_names
+from opkit.core.declare.dtypes import DTYPES, FLOATS, dtype_names
 from opkit.core.declare.tensors import DTypes, allowed_dtypes, is_dtype_declaration
 from opkit.errors import LaunchError
 
@@ -152,4 +152,4 @@ def view(rank: int, dtype: Literal["real"] | torch.dtype | None = None) -> Param
 
 def any_view(rank: int) -> Parameter:
     """`opkit::AnyView<rank>`: a view of any float, int32, int64 or bool, whose dtype is read at run time."""
-    return _View(rank, tuple(DTYPES), tagged=True)
+    return _View(rank, (*FLOATS, torch.int32, torch.int64, torch.bool), tagged=True)

@@ -25,7 +25,8 @@ class CustomPlanner(Planner):
 
     def __init__(self, declaration: Declaration) -> None:
         super().__init__(declaration)
-        source, directions = declaration.source, ["forward"] if declaration.delegate else ["forward", "backward"]
+        source, has_kernel = declaration.source, declaration.has_backward and not declaration.delegate
+        directions = ["forward", "backward"] if has_kernel else ["forward"]
         self._kernels = Kernels(source, [] if "cuda_kernel.py" in source.missing else directions)
         self._gpus: dict[object, Gpu] = {}
 
@@ -57,7 +58,7 @@ class CustomPlanner(Planner):
 
     def plan(self, direction: str, device: Device, frame: Resolved, reads: Tensors, scalars: Scalars) -> Plan:
         op, backward, layouts = self.declaration, direction == "BACKWARD", frame.layouts(reads)
-        gpu, names = self._gpu(device, frame, scalars), list(frame.results)
+        gpu, names = self._gpu(device, frame, scalars), list(frame.results)[: len(layouts) - len(op.mutates)]
         no_outputs = backward and all(0 in frame.sizes.shape_of(op.specs[name]) for name in op.incoming)
         if no_outputs or all(layout is None or 0 in layout.shape for layout in layouts):
             return zeros_plan(layouts)
@@ -65,7 +66,7 @@ class CustomPlanner(Planner):
         function, where = getattr(op.source.cuda, direction.lower()), f"{op.source.cuda.__file__}: {direction.lower()}"
         named = dict(zip(op.backward_reads if backward else op.tensors, reads, strict=False))
         read_names, copies = list(named), _misplaced(op, named)
-        targets = {name: layout for name, layout in zip(names, layouts, strict=True) if layout}
+        targets = {name: layout for name, layout in zip(names, layouts, strict=False) if layout}
         constant = {name: None for name in names if name not in targets} | {"sizes": frame.sizes}
         unused = [name for name in op.incoming if backward and named[name] is None]
         # With the stride 0 along each axis that is broadcast, a kernel can index these as it does any other.
@@ -74,6 +75,9 @@ class CustomPlanner(Planner):
             for name, spec in op.tensors.items()
             if spec.broadcasts and named.get(name) is not None
         }
+
+        keys = [name for name, t in named.items() if t is not None and op.specs[name].random]
+        in_place = list(op.written.values())
 
         def run(reads: Tensors, scalars: Scalars) -> list[Any]:
             op.runtime_scalars(scalars, gpu.real)
@@ -86,10 +90,12 @@ class CustomPlanner(Planner):
                 values[name] = layout.empty().copy_(values[name])
             for name, shape in expanded.items():
                 values[name] = values[name].expand(shape)
-            call = Call(values, targets, op.specs)
+            for name in keys:
+                values[name] = values[name][(0,) * values[name].dim()] if values[name].numel() else None
+            call = Call(values, targets, op.specs, op.mutates)
             with without_autocast():  # it would change the dtype of a torch product between two launches
                 function(gpu, call)
-            return collected(call, names, reads, where)
+            return [*collected(call, names, reads, where), *(reads[position] for position in in_place)]
 
         return run
 

@@ -66,7 +66,7 @@ class Signature:
             like = deciding.get(spec.like or "")
             if spec.like and not (like and (like.leading, len(like.axes)) == (spec.leading, len(spec.axes))):
                 yield f"{name} is like {spec.like}, which must be an input with as many axes that is always whole"
-            if is_result and not like and len(allowed_dtypes(spec.dtype, torch.float32)) > 1:
+            if is_result and not (like or callable(spec.dtype)) and len(allowed_dtypes(spec.dtype, torch.float32)) > 1:
                 yield f"{name} needs one dtype, or like= to take that input's"
 
     def own_dtype(self, given: Given) -> torch.dtype:

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from opkit.core.declare.domains import Choice, Domain, Integers, Reals
-from opkit.core.declare.dtypes import FLOATS, dtype_names
-from opkit.core.declare.tensors import TensorSpec
+from opkit.core.declare.domains import Choice, Domain, Integers, Reals, as_number, is_symbolic
+from opkit.core.declare.dtypes import DTYPES, FLOATS, compute_dtype, dtype_names
+from opkit.core.declare.tensors import DTypeBy, TensorSpec, allowed_dtypes
 from opkit.core.folder.source import Source, is_op_name
 from opkit.errors import InputError, InputTypeError
 
@@ -61,6 +61,8 @@ class Declaration:
     flops: Callable[[Any], tuple[int, int]] | None = None
     replay: bool = True  # its launches may be recorded once and replayed
     deterministic: bool = True  # its kernels can give the same bits in each run
+    surrogate: bool = False  # the derivative in cpu_kernel.py is the definition, whatever forward's own would be
+    mutates: tuple[str, ...] = ()  # these inputs get the values of the last outputs
 
     def __post_init__(self) -> None:
         if problem := next(self._problems(), None):
@@ -86,6 +88,20 @@ class Declaration:
                 yield f"the domain of {name} holds no valid value"
         if unknown := set(self.saves) - {*self.tensors, *self.outputs}:
             yield f"saves names {sorted(unknown)}, which is neither an input nor an output"
+        if self.mutates and (self.autocast or self.statistics):
+            yield "an op that mutates can have no autocast, which would write to a copy, and no statistics"
+        for name, spec in self.results.items():
+            if spec.random or spec.is_number:
+                yield f"{name}: only an input can be random or a number()"
+        for name, spec in declared.items():
+            if isinstance(by := spec.dtype, DTypeBy):
+                choice, dtypes = self.choices.get(by.scalar), dict(by.options)
+                if not (name in self.outputs and choice and set(choice.options) == set(dtypes)):
+                    yield f"{name}: dtype_by is for an output, and needs a dtype for each option of a one_of() scalar"
+                if not set(dtypes.values()) <= set(DTYPES) - set(FLOATS):
+                    yield f"{name}: dtype_by chooses among integers, bool and fp8"
+            elif self.family != "custom" and not spec.is_number and by not in (None, "real", *DTYPES):
+                yield f'{name} needs one dtype: "real", or {dtype_names(list(DTYPES))}'
 
     @property
     def name(self) -> str:
@@ -103,8 +119,55 @@ class Declaration:
 
     @cached_property
     def incoming(self) -> list[str]:
-        """The names of the gradients that cpu_kernel.py's backward gets: those of the floating outputs."""
-        return [f"grad_{name}" for name, spec in self.outputs.items() if spec.is_floating]
+        """The names of the gradients that cpu_kernel.py's backward gets: those of the outputs that have one."""
+        return [f"grad_{name}" for name, spec in self.outputs.items() if spec.differentiable]
+
+    @cached_property
+    def has_backward(self) -> bool:
+        return bool(self.incoming) and any(spec.differentiable for spec in self.tensors.values())
+
+    @cached_property
+    def directions(self) -> tuple[str, ...]:
+        return ("FORWARD", "BACKWARD") if self.has_backward else ("FORWARD",)
+
+    @cached_property
+    def variables(self) -> list[str]:
+        """The inputs for which a derivative returns a value."""
+        return [name for name, spec in self.tensors.items() if not spec.constant]
+
+    @cached_property
+    def returned(self) -> list[str]:
+        """The outputs that a caller gets."""
+        return list(self.outputs)[: len(self.outputs) - len(self.mutates)]
+
+    @cached_property
+    def written(self) -> dict[int, int]:
+        """For the position of each mutated input's new value among the results, that of the input."""
+        return {len(self.returned) + i: list(self.tensors).index(name) for i, name in enumerate(self.mutates)}
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(spec.random for spec in self.tensors.values())
+
+    def keeps_integers(self, name: str) -> bool:
+        """Whether the formula and the kernel see this tensor as integers or bools, and not as floats."""
+        spec = self.specs[name]
+        if self.family == "custom":
+            return not (spec.random or all(dtype.is_floating_point for dtype in allowed_dtypes(spec.dtype, FLOATS[0])))
+        return self.family == "rowwise" and spec.is_index
+
+    def wanted(self, tensors: Tensors) -> Wanted | None:
+        """The gradients that a call owes, if it owes any."""
+        wanted = [(t.shape, t.dtype) if t is not None and t.requires_grad else None for t in tensors]
+        if not (torch.is_grad_enabled() and self.incoming and any(wanted)):
+            return None
+        for (name, spec), want in zip(self.tensors.items(), wanted, strict=True):
+            if want and not spec.differentiable:
+                raise self.no_gradient_for(name)
+        return wanted
+
+    def no_gradient_for(self, name: str) -> InputError:
+        return InputError(f"{self.name}: {name} is a constant, but it requires a gradient; pass {name}.detach()")
 
     @cached_property
     def backward_reads(self) -> list[str]:
@@ -134,6 +197,34 @@ class Declaration:
             if name not in self.choices:
                 values.append(value)
         return values
+
+    def with_numbers(self, tensors: Tensors) -> list[Any]:
+        """Each `number()` as an fp32 or fp64 tensor that the kernel can read. Other arguments stay as they are."""
+        specs = self.tensors.values()
+        first = next(
+            (t for t, spec in zip(tensors, specs, strict=True) if isinstance(t, Tensor) and not spec.is_number), None
+        )
+        return [
+            self._number(name, value, first) if spec.is_number and first is not None else value
+            for (name, spec), value in zip(self.tensors.items(), tensors, strict=True)
+        ]
+
+    def _number(self, name: str, value: Any, beside: Tensor) -> Tensor:
+        by_value = self.family == "elementwise"  # its kernels take a number on the CPU as an argument
+        if not isinstance(value, Tensor):
+            value = self.tensors[name].reals.accept(as_number(value), f"{self.name}: {name}")
+            return number_as_tensor(value, "cpu" if by_value else beside.device)
+        if value.dim():
+            raise InputError(f"{self.name}: {name} must be a number or 0-d, but has the shape {tuple(value.shape)}")
+        if value.is_complex():
+            raise InputTypeError(f"{self.name}: {name} must be real, not {value.dtype}")
+        dtype = compute_dtype(value.dtype) if value.is_floating_point() else torch.float64
+        place = beside.device if value.is_cpu and not by_value else value.device
+        return value if (value.dtype, value.device) == (dtype, place) else value.to(place, dtype)
+
+    def refuse_copy(self, why: str) -> None:
+        if self.mutates:
+            raise InputError(f"{self.name}: {why}, so it would write to a copy of {' and '.join(self.mutates)}")
 
     def not_a_tensor(self, name: str, value: object) -> InputTypeError:
         return InputTypeError(f"{self.name}: {name} must be a tensor, not {type(value).__name__}")
@@ -181,6 +272,17 @@ class Declaration:
         ]
 
 
+def number_as_tensor(number: Any, device: str | torch.device = "cpu") -> Tensor:
+    if is_symbolic(number):  # torch.compile keeps a symbol through a product, and freezes it in scalar_tensor
+        return torch.ones((), dtype=torch.float64, device=device) * torch.sym_float(number)  # type: ignore[no-any-return]
+    return torch.scalar_tensor(number, dtype=torch.float64, device=device)
+
+
+def as_listed(returned: Any) -> list[Any]:
+    """The reverse of `as_returned`."""
+    return list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]
+
+
 def as_returned(results: Sequence[Any]) -> Any:
-    """One tensor alone, and several as a tuple."""
-    return results[0] if len(results) == 1 else tuple(results)
+    """One tensor alone, several as a tuple, and None for none."""
+    return results[0] if len(results) == 1 else tuple(results) or None

@@ -86,6 +86,20 @@ class Integers:
 
 
 @dataclass(frozen=True)
+class Flag(Integers):
+    """A bool, which a kernel gets at run time as 0 or 1."""
+
+    @property
+    def example(self) -> bool:
+        return True
+
+    def accept(self, value: object, where: str) -> bool:
+        if not isinstance(value := as_number(value), bool):
+            raise InputTypeError(f"{where} must be True or False, not {type(value).__name__}")
+        return value
+
+
+@dataclass(frozen=True)
 class Choice:
     options: tuple[str, ...] | tuple[int, ...] | tuple[bool, ...]
 
@@ -125,6 +139,11 @@ def reals(
 def integers(low: int, high: int, *, strict: bool = True) -> Integers:
     """Whole numbers from `low` to `high`, both included. A call refuses others, unless `strict` is off."""
     return Integers(low, high, strict)
+
+
+def flag() -> Flag:
+    """True or False, given at run time. `one_of(False, True)` builds a kernel for each instead."""
+    return Flag(0, 1)
 
 
 def one_of(*options: str | int | bool) -> Choice:

@@ -3,16 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opkit.core.declare.declaration import Alias, Declaration, Gradients, Scalars, Tensors, Wanted
 from opkit.core.folder.source import Source
-
-
-def wanted_gradients(tensors: Tensors) -> Wanted | None:
-    wanted = [(t.shape, t.dtype) if t is not None and t.requires_grad else None for t in tensors]
-    return wanted if torch.is_grad_enabled() and any(wanted) else None
 
 
 def same_gradients(source: Source, tensors: Mapping[str, Any], pairs: Mapping[str, str] | None) -> dict[str, Alias]:

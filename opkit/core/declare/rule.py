@@ -2,20 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opkit.core.declare.declaration import Declaration, Scalars, Spec, Tensors, Wanted
-from opkit.core.declare.dtypes import compute_dtype
+from opkit.core.declare.dtypes import FLOATS, compute_dtype
 from opkit.core.declare.layout import Layout, Shape, dense_strides
 from opkit.core.declare.sharding import Labels
+from opkit.core.declare.tensors import TensorSpec, allowed_dtypes
 
 
 class Frame(ABC):
     """What follows from the arguments of one pass, forward or backward. Plans keep it, so it holds no tensor."""
 
+    op: Declaration
     dtype: torch.dtype  # the op's own
     device: torch.device
     results: Mapping[str, Spec | None]  # by name, with None for a gradient that is not wanted
@@ -35,9 +38,13 @@ class Frame(ABC):
         return tensor
 
     def argument(self, name: str, tensor: Tensor | None) -> Tensor | None:
-        """A tensor as the formula gets it: in the compute dtype, unless it holds integers."""
-        tensor = self.stored(name, tensor)
-        return tensor.to(compute_dtype(self.dtype)) if tensor is not None and tensor.is_floating_point() else tensor
+        """A tensor as the formula gets it: in the compute dtype, unless it holds indices or a custom op's integers."""
+        spec, real = self.op.specs[name], compute_dtype(self.dtype)
+        if (tensor := self.stored(name, tensor)) is None:
+            return None
+        if spec.random:
+            return spec.random.numbers(tensor, real)
+        return tensor if not tensor.is_floating_point() and self.op.keeps_integers(name) else tensor.to(real)
 
     @abstractmethod
     def result(self, name: str, value: Any, shape: Shape, reads: Tensors) -> Tensor:
@@ -78,6 +85,32 @@ class ShapeRule(ABC):
 def empties(frame: Frame, reads: Tensors) -> list[Any]:
     """What a pass would make, without values."""
     return [layout and layout.empty() for layout in frame.layouts(reads)]
+
+
+def accepted_dtypes(spec: TensorSpec, own: torch.dtype, any_floats: bool) -> Sequence[torch.dtype]:
+    """For an input of an element-wise or row-wise op."""
+    return FLOATS if spec.dtype is None or (any_floats and spec.is_floating) else allowed_dtypes(spec.dtype, own)
+
+
+def result_dtypes(op: Declaration, tensors: Tensors, scalars: Scalars, own: torch.dtype) -> dict[str, torch.dtype]:
+    """For the same two families. A mutated input keeps its dtype."""
+    named = SimpleNamespace(**dict(zip(op.scalars, scalars, strict=True)))
+    dtypes = {
+        name: spec.dtype(named) if callable(spec.dtype) else allowed_dtypes(spec.dtype, own)[0]
+        for name, spec in op.results.items()
+    }
+    return dtypes | {list(op.outputs)[result]: tensors[position].dtype for result, position in op.written.items()}
+
+
+def own_dtypes(op: Declaration, reads: Tensors, wanted: Wanted) -> list[torch.dtype]:
+    """In a backward, the dtypes that tell the op's own: its outputs' if they have that, and else its inputs'."""
+    grads = {name: t.dtype for name, t in zip(op.outputs, reads, strict=False) if t is not None}
+    if own := [dtype for name, dtype in grads.items() if op.outputs[name].dtype is None]:
+        return own
+    inputs = {name: spec[1] for name, spec in zip(op.tensors, wanted, strict=True) if spec}
+    inputs |= {name: t.dtype for name, t in zip(op.backward_reads, reads, strict=False) if t is not None and t.dim()}
+    own = [inputs[name] for name, spec in op.tensors.items() if spec.dtype is None and name in inputs]
+    return [torch.float64] if torch.float64 in grads.values() else own or [torch.float32]
 
 
 def gradient_specs(declaration: Declaration, wanted: Wanted) -> dict[str, Spec | None]:

@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 import torch
 
-from opkit.core.declare.domains import Reals, reals
+from opkit.core.declare.domains import Integers, Reals, reals
+from opkit.core.declare.random import random_like
+from opkit.core.declare.tensors import TensorSpec, allowed_dtypes
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,19 @@ class Sample:
     values: Reals = field(default_factory=reals)
     transposed: bool = False  # the last two axes are swapped in memory
     requires_grad: bool = True
+
+
+def sample_for(spec: TensorSpec, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool = False) -> Any:
+    """An argument for a declared input of an op that is called in `dtype`."""
+    if spec.is_number:
+        return spec.reals.example
+    if spec.random:
+        return lambda device: random_like(torch.empty((), device=device).expand(shape))
+    dtype = allowed_dtypes(spec.dtype, dtype)[0]
+    if spec.is_floating:
+        return Sample(shape, dtype, spec.reals, transposed, requires_grad=not spec.constant)
+    low, high = (spec.values.low, spec.values.high) if isinstance(spec.values, Integers) else (0, 1)
+    return lambda device: torch.randint(low, high + 1, shape, device=device).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -74,3 +89,5 @@ class Workload:
     # The most that the time may be, forward and forward+backward. For a chained row it is a multiple of the fastest
     # peer's. Any other workload gets a row of wall time, as modules always do, and it is a multiple of its GPU time.
     host_target: tuple[float, float] | None = None
+    random: bool = False  # its results are random, so only their mean and spread are held to the baseline's
+    mutates: bool = False  # it writes to arguments, whose new values then count among its results

@@ -1,7 +1,8 @@
 """Element-wise ops: the author gives scalar maths, and this gives shapes, dtypes, gradients and launches."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,13 +12,25 @@ from torch.fx import Proxy
 
 from opkit.core.binding.fusion import Fusion
 from opkit.core.binding.operators import Binding
-from opkit.core.declare.declaration import Alias, Autocast, Declaration, Scalars, Spec, as_returned
-from opkit.core.declare.domains import Domain, Reals, as_number, is_symbolic
+from opkit.core.declare.declaration import (
+    Alias,
+    Autocast,
+    Declaration,
+    Scalars,
+    Spec,
+    as_listed,
+    as_returned,
+    number_as_tensor,
+)
+from opkit.core.declare.domains import Domain, Reals, as_number
+from opkit.core.declare.effects import with_effects
 from opkit.core.declare.layout import same_shape
-from opkit.core.declare.tensors import shaped
+from opkit.core.declare.random import Random
+from opkit.core.declare.tensors import TensorSpec, element
 from opkit.core.declare.workload import Workload
 from opkit.core.elementwise import workloads as bench_rows
-from opkit.core.elementwise.kernels import fits, most_axes
+from opkit.core.elementwise.kernels import fits, most_axes, takes_lists
+from opkit.core.elementwise.lists import Lists
 from opkit.core.elementwise.planner import ElementwisePlanner
 from opkit.core.elementwise.rule import NUMBERS, Broadcasting, BroadcastingToOutputs, device_among
 from opkit.core.folder.source import Source
@@ -33,10 +46,14 @@ class Elementwise(Op):
 
     Args:
         file: `__file__` of the op's mod.py.
-        tensors: each tensor input's name and the values that it may hold.
+        tensors: each tensor input's name and the values that it may hold: reals(), or element(), number(), uniform()
+            or normal().
         scalars: each scalar's name and domain.
         outputs: names for one output or more. The op then has `backward`, which gets a gradient for each, in place of
-            `derivative` and `df`. It can neither save its output nor have `gates`.
+            `derivative` and `df`. It can neither save its output nor have `gates`. A mapping gives each an element().
+        constants: the inputs and outputs that have no gradient. docs/effects.md explains this and the next two.
+        surrogate: the derivative in cpu_kernel.py is the definition, though it is not that of `forward`.
+        mutates: the inputs that get new values, which `forward` returns after the outputs.
         saves: what `derivative` and `df` receive, and so all that backward keeps alive: "inputs", "output" or
             "nothing". A mapping is "inputs" with detail: for each input, the inputs that its partial reads.
         gates: a partial of 0 stops even an infinite or NaN gradient, as torch's relu does.
@@ -51,10 +68,13 @@ class Elementwise(Op):
     def __init__(
         self,
         file: str | os.PathLike[str] | Source,
-        tensors: Mapping[str, Reals],
+        tensors: Mapping[str, Reals | Random | TensorSpec],
         scalars: Mapping[str, Domain] | None = None,
         *,
-        outputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | Mapping[str, TensorSpec] | None = None,
+        constants: Sequence[str] = (),
+        surrogate: bool = False,
+        mutates: Sequence[str] = (),
         saves: Saves = "inputs",
         gates: bool = False,
         keep_kernel: bool = False,
@@ -65,32 +85,49 @@ class Elementwise(Op):
         source, output = Source.around(file), "output"
         while {output, f"grad_{output}"} & {*tensors, *(scalars or {})}:
             output += "_"
-        problem = None if outputs is None else _outputs_problem(outputs, [*tensors, *(scalars or {})], saves, gates)
-        if problem := problem or _problem(tensors, saves):
+        if outputs is not None and (problem := _outputs_problem(outputs, [*tensors, *(scalars or {})], saves, gates)):
             raise source.mistake(problem)
-        passed = {name: Alias(output, partial(_passes_on, source, index)) for index, name in enumerate(tensors)}
+        names_outputs = outputs is not None or bool(mutates)
+        if not isinstance(outputs, Mapping):
+            outputs = dict.fromkeys(outputs or (() if mutates else (output,)), element())
+        inputs, results = with_effects(source, _specs(source, tensors), _specs(source, outputs), constants, mutates)
+        variables = [name for name, spec in inputs.items() if not spec.constant]
+        if problem := _saves_problem(list(inputs), variables, saves):
+            raise source.mistake(problem)
+        if not variables or all(spec.constant for spec in results.values()):
+            saves, variables = "nothing", []
+        saved = () if saves == "nothing" else (output,) if saves == "output" else tuple(tensors)
+        passed = {
+            name: Alias(output, partial(_passes_on, source, index, len(saved)))
+            for index, name in enumerate(variables)
+            if not (names_outputs or (saves[name] if isinstance(saves, Mapping) else saved))
+        }
         declaration = Declaration(
             source,
             self.family,
-            {name: shaped("...", values=values, broadcasts=True) for name, values in tensors.items()},
+            inputs,
             dict(scalars or {}),
-            dict.fromkeys(outputs or (output,), shaped("...")),
-            saves=() if saves == "nothing" else (output,) if saves == "output" else tuple(tensors),
+            {name: replace(spec, broadcasts=False) for name, spec in results.items()},
+            saves=saved,
             needs=saves if isinstance(saves, Mapping) else None,
-            aliases=passed if saves == "nothing" and outputs is None else {},
+            aliases=passed,
             autocast=autocast,
+            surrogate=surrogate,
+            mutates=tuple(mutates),
         )
         if not most_axes(declaration):
             raise source.mistake(
                 f"{len(tensors)} inputs, {len(declaration.saves)} saved tensors and {len(declaration.outputs)} outputs "
                 "are too many tensors for the 4 KB of a kernel's parameters; split the op"
             )
-        self.keep_kernel, self._names_outputs = keep_kernel, outputs is not None
-        (formulas := Formulas(declaration, gives_slopes=outputs is None, gates=gates)).complete()
+        self.keep_kernel, self._names_outputs = keep_kernel, names_outputs
+        (formulas := Formulas(declaration, gives_slopes=not names_outputs, gates=gates)).complete()
         rule = BroadcastingToOutputs(declaration) if self._names_outputs else Broadcasting(declaration, gates)
         super().__init__(rule, ElementwisePlanner(declaration, gates, self._names_outputs), baseline, workloads)
-        self.binding.on_trace.append(Fusion(self.binding, keep_kernel).offer)
+        if not (declaration.mutates or declaration.is_random):  # Inductor has no cheap form of either
+            self.binding.on_trace.append(Fusion(self.binding, keep_kernel).offer)
         self.derive_with(formulas, _derived)
+        self._lists = Lists(self) if takes_lists(declaration) else None
 
     if TYPE_CHECKING:
 
@@ -99,15 +136,21 @@ class Elementwise(Op):
     def checked_call(self, args: Sequence[Any], binding: Binding, key: object = None) -> Any:
         """Any tensor argument may be a Python number, as long as one is a tensor. A number promotes nothing."""
         tensors, scalars = [as_number(t) for t in args[: self._count]], args[self._count :]
-        given = [t for t in tensors if isinstance(t, (Tensor, Proxy))]
-        numbers = [t for t in tensors if isinstance(t, NUMBERS)]
+        if self._lists is not None and any(isinstance(t, (list, tuple)) for t in tensors):
+            return self._lists(args)
+        own = [i for i, spec in zip(range(len(tensors)), self.tensors.values(), strict=False) if spec.dtype is None]
+        given = [tensors[i] for i in own if isinstance(tensors[i], (Tensor, Proxy))]
+        numbers = [i for i in own if isinstance(tensors[i], NUMBERS) and i not in self.declaration.written.values()]
         if not (given and numbers) or len(tensors) < self._count:
             return super().checked_call(args, binding, key)
         if all(isinstance(t, Tensor) and t.dim() == 0 for t in given):  # among these, a float64 would promote the rest
-            lifted = [t.to(device_among(given)).unsqueeze(0) if isinstance(t, Tensor) else t for t in tensors]
-            results = self(*lifted, *scalars)
-            return as_returned([t.squeeze(0) for t in (results if isinstance(results, tuple) else (results,))])
-        return self(*[_as_tensor(t) if isinstance(t, NUMBERS) else t for t in tensors], *scalars)
+            for i in own:
+                if isinstance(tensors[i], Tensor):
+                    tensors[i] = tensors[i].to(device_among(given)).unsqueeze(0)
+            if any(isinstance(t, Tensor) and t.dim() for i, t in enumerate(tensors) if i not in own):
+                return self(*tensors, *scalars)
+            return as_returned([t.squeeze(0) for t in as_listed(self(*tensors, *scalars))])
+        return self(*[number_as_tensor(t) if i in numbers else t for i, t in enumerate(tensors)], *scalars)
 
     def workloads(self, function: Callable[..., Any]) -> Sequence[Workload]:
         return self._workloads or bench_rows.default_workloads(self.declaration, self, function, self._names_outputs)
@@ -118,20 +161,28 @@ class Elementwise(Op):
 def _derived(source: Source, tensors: Specs, scalars: Mapping[str, Domain], outputs: Specs) -> Elementwise | None:
     if not fits(len(tensors), len(outputs), len(scalars)):
         return None
-    return Elementwise(source, dict.fromkeys(tensors, Reals()), scalars, outputs=list(outputs))
+    return Elementwise(source, tensors, scalars, outputs=outputs)
 
 
-def _problem(tensors: Mapping[str, Reals], saves: Saves) -> str | None:
+def _specs(source: Source, described: Mapping[str, Reals | Random | TensorSpec]) -> dict[str, TensorSpec]:
+    specs = {name: element(each) if isinstance(each, Reals | Random) else each for name, each in described.items()}
+    for name, spec in specs.items():
+        if not (isinstance(spec, TensorSpec) and (spec.is_number or (spec.layout == "..." and not spec.optional))):
+            raise source.mistake(f"describe the tensor {name} with reals(), element(), number(), uniform() or normal()")
+    return {name: spec if spec.is_number else replace(spec, broadcasts=True) for name, spec in specs.items()}
+
+
+def _saves_problem(tensors: list[str], variables: list[str], saves: Saves) -> str | None:
     if isinstance(saves, Mapping):
-        if set(saves) != set(tensors) or any(set(read) - set(tensors) for read in saves.values()):
-            return f"saves must map each of {list(tensors)} to some of those names"
+        if not set(variables) <= set(saves) <= set(tensors) or any(set(read) - set(tensors) for read in saves.values()):
+            return f"saves must map each of {variables} to some of {tensors}"
     elif saves not in ("inputs", "output", "nothing"):
         return f'saves must be "inputs", "output", "nothing" or a dict, not {saves!r}'
-    return next((f"describe the tensor {n} with reals()" for n, v in tensors.items() if not isinstance(v, Reals)), None)
+    return None
 
 
-def _outputs_problem(outputs: Sequence[str], arguments: Sequence[str], saves: Saves, gates: bool) -> str | None:
-    is_names = isinstance(outputs, (tuple, list)) and all(isinstance(name, str) for name in outputs)
+def _outputs_problem(outputs: Collection[str], arguments: Sequence[str], saves: Saves, gates: bool) -> str | None:
+    is_names = isinstance(outputs, (tuple, list, Mapping)) and all(isinstance(name, str) for name in outputs)
     if not (is_names and 0 < len(set(outputs)) == len(outputs)):
         return f'outputs must be one or more distinct names, as in ("a", "b"), not {outputs!r}'
     if taken := {f"grad_{name}" for name in outputs} & set(arguments):
@@ -141,15 +192,9 @@ def _outputs_problem(outputs: Sequence[str], arguments: Sequence[str], saves: Sa
     return "gates is for an op with a derivative; with outputs=, backward stops a gradient itself" if gates else None
 
 
-def _passes_on(source: Source, index: int, grad: Tensor, spec: Spec, scalars: Scalars) -> bool:
+def _passes_on(source: Source, index: int, unread: int, grad: Tensor, spec: Spec, scalars: Scalars) -> bool:
     """Whether the incoming gradient is an input's own: its partial is the number 1, and it was not broadcast."""
-    slopes = source.cpu.derivative(*scalars)
+    slopes = source.cpu.derivative(*[torch.ones((), device="cpu") for _ in range(unread)], *scalars)
     slopes = slopes if isinstance(slopes, (tuple, list)) else (slopes,)
     slope = slopes[index] if index < len(slopes) else None  # the formula reports a missing one
     return isinstance(slope, (int, float)) and slope == 1 and grad.dtype == spec[1] and same_shape(grad.shape, spec[0])
-
-
-def _as_tensor(number: Any) -> Tensor:
-    if is_symbolic(number):  # torch.compile keeps a symbol through a product, and freezes it in scalar_tensor
-        return torch.ones((), dtype=torch.float64, device="cpu") * torch.sym_float(number)  # type: ignore[no-any-return]
-    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")

@@ -19,7 +19,7 @@ from opkit.core.declare.layout import Layout
 from opkit.core.elementwise import kernels
 from opkit.core.elementwise.rule import Broadcast
 from opkit.core.elementwise.tiling import Tiling, joined_rows, tile
-from opkit.core.kernel import abi
+from opkit.core.kernel import abi, roles
 from opkit.core.kernel.geometry import WARP, LoopAxis, ceil_div, merged_axes
 from opkit.core.kernel.planner import Planner, zeros_plan
 from opkit.errors import InputError
@@ -46,73 +46,78 @@ class ElementwisePlanner(Planner):
     def __init__(self, declaration: Declaration, gates: bool, names_outputs: bool = False) -> None:
         super().__init__(declaration)
         self._gates, self._names_outputs = gates, names_outputs
-        declaration.source.symbol("FORWARD"), declaration.source.symbol("BACKWARD")
+        for direction in declaration.directions:
+            declaration.source.symbol(direction)
 
     def make_unit(self, *variant: Any) -> Unit:
         return kernels.make_unit(self.declaration, self._gates, self._names_outputs, *variant)
 
     def units(self) -> list[Unit]:
-        precisions = [abi.precision_for(dtype, ()) for dtype in self.declaration.dtypes]
-        precisions += [abi.MIXED] * (len(self.declaration.tensors) > 1 or len(self.declaration.outputs) > 1)
-        return [self.unit(p, options) for p in precisions for options in self.declaration.option_combinations()]
+        op = self.declaration
+        precisions = [abi.precision_for(dtype, ()) for dtype in op.dtypes]
+        has_own_dtype = any(spec.dtype is not None for spec in op.specs.values())
+        precisions += [abi.MIXED] * (len(op.tensors) > 1 or len(op.outputs) > 1 or has_own_dtype)
+        return [self.unit(p, options) for p in precisions for options in op.option_combinations()]
 
     def plan(self, direction: str, device: Device, frame: Broadcast, reads: Tensors, scalars: Scalars) -> Plan:
         if 0 in frame.shape:  # the gradient of an input that was broadcast to nothing is zero
             return zeros_plan(frame.layouts(reads))
-        return _Launch(self, direction, device, frame, reads, scalars).run
+        return Launch(self, direction, device, frame, reads, scalars).run
 
 
-class _Launch:
+class Launch:
     """None among the reads stands for an incoming gradient of 0, or for a tensor that was not saved."""
 
     def __init__(
         self, planner: Planner, direction: str, device: Device, frame: Broadcast, reads: Tensors, scalars: Scalars
     ) -> None:
-        op, shape, dtype, place, targets = (
-            planner.declaration,
-            frame.shape,
-            frame.dtype,
-            frame.device,
-            frame.layouts(reads),
-        )
-        self._op, self._place, self._targets, self._real = op, place, targets, compute_dtype(dtype)
-        self._partials: dict[int, _Partials] = {}
-        self._absent = [frame.when_absent(k) for k in range(len(reads))]
+        op, shape, dtype, place = planner.declaration, frame.shape, frame.dtype, frame.device
+        self._op, self._place, self._targets, self._real = op, place, frame.layouts(reads), compute_dtype(dtype)
+        self._slots, self._partials = kernels.slots_of(op, direction), dict[int, _Partials]()
+        self._absent = [frame.when_absent(position) for position in self._slots.reads]
+        for result, position in op.written.items():
+            self._targets[result] = Layout(shape, reads[position].stride(), reads[position].dtype, place)
+        specs, order = self._slots.specs, frame.order(reads)
+        reads, targets = [reads[i] for i in self._slots.reads], [self._targets[i] for i in self._slots.writes]
 
         # A 0-d CPU tensor travels as its value, unless it is all there is to read.
         self._immediate = [
-            t is None or (t.dim() == 0 and t.is_cpu and (bool(shape) or place.type != "cpu")) for t in reads
+            t is None or (t.dim() == 0 and t.is_cpu and (bool(shape) or place.type != "cpu") and not spec.random)
+            for t, spec in zip(reads, specs, strict=False)
         ]
         in_memory = {k: t for k, t in enumerate(reads) if not self._immediate[k]}
+        random = {k: t for k, t in in_memory.items() if specs[k].random}
+        loaded = {k: t for k, t in in_memory.items() if not (k in random or specs[k].is_number)}
         written = {len(reads) + k: target for k, target in enumerate(targets) if target}
         summed = [k for k, target in written.items() if prod(target.shape) != prod(shape)]
-        dtypes = {k: t.dtype for k, t in in_memory.items()} | {
-            k: t.dtype for k, t in written.items() if k not in summed
-        }
-        precision = abi.precision_for(dtype, dtypes.values())
+        dtypes = {k: t.dtype for k, t in (in_memory | written).items() if k not in summed}
+        mixed = any(roles.needs_mixed(dtypes[k], dtype, k in written) for k in (*loaded, *written) if k in dtypes)
+        self.precision = precision = abi.MIXED if mixed and dtype != torch.float64 else abi.precision_for(dtype, ())
 
-        slots = range(len(reads) + len(targets))
-        own = {k: (t.shape, t.stride()) for k, t in in_memory.items()} | {k: t[:2] for k, t in written.items()}
+        slots = range(len(specs))
+        own = {k: (t.shape, t.stride()) for k, t in loaded.items()} | {k: t[:2] for k, t in written.items()}
+        own |= {k: (t.shape, layout.dense_strides(t.shape)) for k, t in random.items()}  # its offsets are its indices
         views = [layout.broadcast_strides(shape, *own[k]) if k in own else [0] * len(shape) for k in slots]
-        axes = merged_axes(shape, frame.order(reads), views)
+        axes = merged_axes(shape, order, views)
         if len(axes) > (most_axes := kernels.most_axes(op)):
             raise InputError(f"{op.name}: kernels take at most {most_axes} axes that cannot be merged")
-        kinds = [
-            DTYPES[dtypes.get(k, self._real)].code if k in own else IMMEDIATE if k < len(reads) else ABSENT
-            for k in slots
-        ]
+        self.kinds = kinds = [IMMEDIATE if k < len(reads) else ABSENT for k in slots]
+        for k in (*in_memory, *written):
+            kinds[k] = DTYPES[dtypes.get(k, self._real)].code
 
         width = precision.pack_width
-        unaligned = [k for k, t in in_memory.items() if t.data_ptr() % layout.ALIGNMENT]
-        if len(axes) == 1 and not unaligned and all(axes[0].strides[k] == 1 for k in own):
+        unaligned = [k for k, t in loaded.items() if t.data_ptr() % layout.ALIGNMENT]
+        self.is_dense = len(axes) == 1 and not unaligned and all(axes[0].strides[k] == 1 for k in own)
+        if self.is_dense:
             loop, block = "dense", (kernels.DENSE_THREADS, 1, 1)
-            blocks = ceil_div(axes[0].size, kernels.DENSE_THREADS * kernels.DENSE_PACKS * width)
+            blocks = kernels.dense_blocks(axes[0].size, precision)
             fields = [axes[0].size, *kinds]
         else:
-            joined = None if unaligned else joined_rows(axes, width)
+            joined = None if unaligned or random else joined_rows(axes, width)
             period = axes[0].size if joined else 0
             tiling = tile(joined or axes, width, summed, device.limits.multiprocessors)
-            loop = "packed" if joined or _packs_fit(tiling.axes, list(dtypes), unaligned, width) else "strided"
+            moved = [k for k in (*loaded, *written) if k not in summed]
+            loop = "packed" if joined or _packs_fit(tiling.axes, moved, unaligned, width) else "strided"
             block, blocks = tiling.block, tiling.blocks
             sums = [self._plan_partials(tiling, period, k, written[k]) if k in summed else 0 for k in slots]
             fields = [*_tiled_fields(tiling, period, most_axes), *kinds, *sums]
@@ -145,22 +150,26 @@ class _Launch:
         if period and not flags & _OVER_COLUMNS:
             sizes = [period, prod(sizes) // period]
         summed_axes = [index for index, stride in enumerate(reversed(target_strides)) if stride == 0]
-        self._partials[slot - len(self._immediate)] = _Partials(sizes[::-1], summed_axes, target, target_strides[::-1])
+        position = list(self._slots.writes)[slot - len(self._immediate)]
+        self._partials[position] = _Partials(sizes[::-1], summed_axes, target, target_strides[::-1])
         return flags
 
     def run(self, reads: Tensors, scalars: Scalars) -> list[Any]:
+        in_place = self._op.written
         results: list[Any] = [
-            torch.empty(self._partials[k].shape, dtype=self._real, device=self._place)
+            reads[in_place[k]]
+            if k in in_place
+            else torch.empty(self._partials[k].shape, dtype=self._real, device=self._place)
             if k in self._partials
             else target and target.empty()
             for k, target in enumerate(self._targets)
         ]
         slots = [
-            address(t) if not immediate else absent if t is None else t.item()
-            for t, immediate, absent in zip(reads, self._immediate, self._absent, strict=True)
+            address(reads[i]) if not immediate else absent if reads[i] is None else reads[i].item()
+            for i, immediate, absent in zip(self._slots.reads, self._immediate, self._absent, strict=True)
         ]
         values = self._op.runtime_scalars(scalars, self._real)
-        issue(self._launcher, *slots, *map(address, results), *values, self._layout)
+        issue(self._launcher, *slots, *[address(results[i]) for i in self._slots.writes], *values, self._layout)
         for k, partials in self._partials.items():
             results[k] = partials.total(results[k])
         return results

@@ -8,7 +8,7 @@ import torch
 
 from opkit.core.declare.declaration import Declaration
 from opkit.core.declare.domains import Reals
-from opkit.core.declare.workload import Sample, Workload
+from opkit.core.declare.workload import Sample, Workload, sample_for
 
 _SHAPE = (32768, 3072)
 _SIZE = "x".join(map(str, _SHAPE))
@@ -33,20 +33,24 @@ def default_workloads(
         for name, domain in op.scalars.items()
     }
     forms = {
-        name: [Sample(_SHAPE, dtype, spec.reals, swapped) for spec in op.tensors.values()]
+        name: [sample_for(spec, _SHAPE, dtype, swapped) for spec in op.tensors.values()]
         for name, (dtype, swapped) in _FORMS.items()
     }
-    if len(op.tensors) > 1:
-        *full, last = forms["bf16"]
-        forms["bf16 broadcast"] = [*full, Sample(_SHAPE[1:], last.dtype, last.values)]
+    *_, (last_name, last) = op.tensors.items()
+    if len(op.tensors) > 1 and last_name not in op.mutates:
+        forms["bf16 broadcast"] = [*forms["bf16"][:-1], sample_for(last, _SHAPE[1:], torch.bfloat16)]
     # Where every partial is 0, backward reads nothing, so there are no bytes to hold its time to.
-    sloped = names_outputs or bool(op.saves) or bool(torch.tensor(op.source.cpu.derivative(*usual.values())).any())
+    sloped = op.has_backward and (
+        names_outputs or bool(op.saves) or bool(torch.tensor(op.source.cpu.derivative(*usual.values())).any())
+    )
     return [
         Workload(
             " ".join((*map(str, options), _SIZE, label)),
             (*samples, *(usual | dict(zip(op.choices, options, strict=True))).values()),
             function=call,
             backward=sloped,
+            floor=not op.mutates,
+            mutates=bool(op.mutates),
         )
         for options in op.option_combinations()
         for label, samples in forms.items()

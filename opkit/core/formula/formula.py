@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from opkit.backends.selection import Backend, backend
 from opkit.backends.torch_private import nobody_watches, version_of
 from opkit.core.declare.declaration import Gradients, Scalars, Tensors, Wanted
+from opkit.core.declare.dtypes import stored_as
 from opkit.core.declare.rule import Frame, ShapeRule
 from opkit.core.formula.rounding import evaluating
 from opkit.errors import FolderError
@@ -19,7 +20,8 @@ class Formula:
     def __init__(self, rule: ShapeRule) -> None:
         self._rule, self._declaration, source = rule, rule.declaration, rule.declaration.source
         source.cpu_function("forward", rule.forward_takes)
-        self._backward = source.cpu_function(rule.backward_name, rule.backward_takes)
+        if rule.declaration.has_backward:
+            self._backward = source.cpu_function(rule.backward_name, rule.backward_takes)
 
     def results(self, tensors: Tensors, scalars: Scalars, function: Callable[..., Any] | None = None) -> list[Tensor]:
         """The outputs and then the statistics, by `forward` or by another function that takes its arguments."""
@@ -64,15 +66,18 @@ class Formula:
         with evaluating(frame.dtype):
             values = self.listed(what, self._read_only(function, arguments), list(frame.results))
             return [
-                spec and frame.result(name, value, spec[0], reads).to(spec[1])
+                spec and stored_as(frame.result(name, value, spec[0], reads), spec[1])
                 for (name, spec), value in zip(frame.results.items(), values, strict=True)
             ]
 
     def listed(self, what: str, returned: Any, names: Sequence[str]) -> Sequence[Any]:
         values = returned if isinstance(returned, (tuple, list)) else [returned]
+        op = self._declaration
+        if what != "forward" and len(values) == len(op.variables):
+            return list(map(dict(zip(op.variables, values, strict=True)).get, op.tensors))
         if len(values) != len(names):
             each = "partial" if what == "derivative" else "value"
-            names = names if what == "forward" else list(self._declaration.tensors)
+            names = names if what == "forward" else op.variables
             raise FolderError(
                 f"{self._declaration.source.cpu.__file__}: {what} must return one {each} for each of {names}, "
                 f"but it returned {len(values)}"

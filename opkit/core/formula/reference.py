@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opkit.backends.selection import Backend
-from opkit.core.declare.declaration import Plan, Scalars, Tensors, Wanted
+from opkit.core.declare.declaration import Declaration, Plan, Scalars, Tensors, Wanted
 from opkit.core.declare.dtypes import compute_dtype
 from opkit.core.declare.layout import Layout
 from opkit.core.declare.rule import Frame, ShapeRule
@@ -21,7 +21,7 @@ def forward_plan(rule: ShapeRule, formula: Formula, frame: Frame, tensors: Tenso
     declaration, layouts = rule.declaration, frame.layouts(tensors)
     ways: list[Plan] = [partial(formula.results, function=getattr(declaration.source.cpu, "fast_forward", None))]
     if _has_work_on_the_cpu(tensors, layouts):
-        last = slices.forward(rule, ways[0], tensors, scalars, layouts) if declaration.family == "custom" else ways[0]
+        last = slices.forward(rule, ways[0], tensors, scalars, layouts) if _may_slice(declaration) else ways[0]
         ways = [*native.forward(declaration, tensors, layouts), last]
     plan, real = _first_to_accept(ways, layouts), compute_dtype(frame.dtype)
 
@@ -39,7 +39,7 @@ def backward_plan(
     last: Plan = lambda reads, scalars: formula.gradients(reads, wanted, scalars)  # noqa: E731
     if not _has_work_on_the_cpu(with_values := reads[: len(declaration.backward_reads)], layouts):
         return _first_to_accept([last], layouts)
-    if declaration.family == "custom":
+    if _may_slice(declaration):
         last = slices.backward(rule, formula.gradients, reads, scalars, layouts)
     return _first_to_accept([*native.backward(declaration, with_values, layouts), last], layouts)
 
@@ -49,6 +49,10 @@ def delegated_plan(formula: Formula, backend: Backend, layouts: Layouts, wanted:
     return _first_to_accept(
         [lambda *call: formula.differentiable_gradients(backend, call[0], wanted, call[1])], layouts
     )
+
+
+def _may_slice(op: Declaration) -> bool:
+    return op.family == "custom" and not op.is_random  # a slice would count its random numbers from 0
 
 
 def _has_work_on_the_cpu(tensors: Tensors, layouts: Layouts) -> bool:

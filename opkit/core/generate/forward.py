@@ -20,7 +20,7 @@ _TENSOR = "from torch import Tensor"
 
 def parameters(variant: Variant) -> dict[str, str]:
     """Those of `forward`, with their annotations."""
-    names = [*variant.op.tensors, *variant.op.scalars][: len(variant.tensors) + len(variant.scalars)]
+    names = [*variant.op.tensors, *list(variant.op.scalars)[: len(variant.scalars)]]
     return {name: "Tensor" if name in variant.op.tensors else "float" for name in names}
 
 
@@ -31,7 +31,8 @@ def returned(count: int, is_tuple: bool) -> str:
 def cpu_kernel(fused: Fused, kinds: tuple[Kind, ...]) -> str:
     """With the function's own source if that stands alone, and else with its graph written out."""
     variant = fused.variant(kinds)
-    text = _own_text(fused, kinds)
+    # mod.py declares the draws and the casts, which opkit then makes.
+    text = None if variant.random or any(variant.graph.dtypes) else _own_text(fused, kinds)
     if text and _gives_the_graph(text, variant, kinds):
         return text
     row = next(iter(variant.op.tensors))

@@ -3,10 +3,11 @@
 import inspect
 import linecache
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opkit.core.declare.declaration import Declaration
-from opkit.core.declare.domains import Choice, Integers
+from opkit.core.declare.domains import Choice, Flag, Integers
 from opkit.core.graph import cuda, nodes, python, wrapping
 from opkit.core.graph.derivatives import gradients
 from opkit.core.graph.nodes import ONE, WIDTH, Node, ordered, tensors_in
@@ -35,12 +36,12 @@ class Formulas:
         ]
 
     def is_wide(self, name: str) -> bool:
-        return self.op.specs[name].extent != "per_row" or not self.along_rows
+        return self.op.specs[name].extent not in ("per_row", "number") or not self.along_rows
 
     def leaf(self, name: str, rename: Rename = str) -> Node:
         if name in self.scalars:
             return nodes.scalar(rename(name))
-        if not self.op.specs[name].is_floating:
+        if self.op.keeps_integers(name):
             raise FormulaError(f"{self.source.cpu.__file__}: {name} holds integers, and opkit traces only floats")
         return nodes.tensor(rename(name), self.is_wide(name))
 
@@ -51,18 +52,26 @@ class Formulas:
         return self._traced("forward", [*self.op.tensors, *self.scalars], list(self.op.results), options, rename)
 
     def backward(self, options: Options, rename: Rename = str) -> Graph:
-        """For each input its gradient, or with `gives_slopes` its partial derivative."""
+        """For each input that is no constant its gradient, or with `gives_slopes` its partial derivative."""
         names = [*self.backward_reads, *self.scalars]
         function = self.source.cpu_function(self.backward_name)
         if self.along_rows and "width" in inspect.signature(function).parameters:
             names.append("width")
-        return self._traced(self.backward_name, names, list(self.op.tensors), options, rename)
+        return self._traced(self.backward_name, names, self.op.variables, options, rename)
 
     def _traced(self, what: str, names: Sequence[str], results: list[str], options: Options, rename: Rename) -> Graph:
+        flags = [name for name, domain in self.scalars.items() if isinstance(domain, Flag) and name not in options]
+        if flags:  # the formula may branch on one, so it is traced both ways
+            on, off = (self._traced(what, names, results, {**options, flags[0]: v}, rename) for v in (True, False))
+            is_on = nodes.make("ne", self.leaf(flags[0], rename), 0)
+            chosen = tuple(nodes.where(is_on, a, b) for a, b in zip(on.results, off.results, strict=True))
+            return replace(on, results=chosen, names={**off.names, **on.names})
         special = {**options, "width": WIDTH} if self.along_rows else options
         arguments = [special[name] if name in special else self.leaf(name, rename) for name in names]
         graph = trace(self.source.cpu_function(what, names), arguments, self.along_rows, numbers=what != "forward")
         where = f"{definition(self.source.cpu_function(what))}: {what}"
+        if what != "forward" and len(graph.results) == len(self.op.tensors):  # it has a None for each constant
+            graph = graph.only([name in results for name in self.op.tensors])
         if len(graph.results) != len(results):
             raise FormulaError(
                 f"{where} must return one value for each of {results}, but it returned {len(graph.results)}"
@@ -70,6 +79,10 @@ class Formulas:
         for name, wide, squeezed in zip(results, graph.wide, graph.squeezed, strict=True):
             if squeezed or (wide and not self.is_wide(name)):
                 raise FormulaError(f"{where} must give {name} one value for each row, reduced with keepdim=True")
+        for name, node, dtype in zip(results, graph.results, graph.dtypes, strict=True):
+            is_mask = node.op == "real"  # which every dtype holds exactly
+            if not (is_mask or dtype in (None, self.op.specs[name].dtype)):
+                raise FormulaError(f"{where} gives {name} the dtype {dtype}, which mod.py must declare for it")
         if not self.along_rows and any(node.op == "rounded" for node in ordered(graph.results)):
             raise FormulaError(f"{where}: opkit generates `rounded` only in a row-wise op")
         return graph
@@ -77,7 +90,7 @@ class Formulas:
     def complete(self) -> None:
         """Give the source a derivative and a kernel where its author has not."""
         source = self.source
-        if not hasattr(source.cpu, self.backward_name):
+        if self.op.has_backward and not hasattr(source.cpu, self.backward_name):
             text = source.generated["cpu_kernel.py"] = wrapping.python(self._derivative_text())
             setattr(
                 source.cpu, self.backward_name, compiled(text, self.backward_name, f"{source.name}-{source.digest}")
@@ -85,13 +98,19 @@ class Formulas:
         if "op.cu" in source.missing:
             source.generated["op.cu"] = wrapping.cxx(self._kernel_text())
 
+    def differentiable(self, forward: Graph) -> list[Node]:
+        """The outputs that have a gradient."""
+        return [
+            node for node, spec in zip(forward.results, self.op.outputs.values(), strict=False) if spec.differentiable
+        ]
+
     def _derived(self, options: Options) -> Graph:
         op, forward = self.op, self.forward(options)
         seeds = [ONE] if self.gives_slopes else [self.leaf(name) for name in op.incoming]
-        outputs, wide = forward.results[: len(op.outputs)], [self.is_wide(name) for name in op.outputs]
+        outputs, wide = self.differentiable(forward), [self.is_wide(name) for name in op.incoming]
         names = dict(forward.names)
-        found = gradients(outputs, seeds, [self.leaf(name) for name in op.tensors], wide, names)
-        for name, gradient in zip(op.tensors, found, strict=True):
+        found = gradients(outputs, seeds, [self.leaf(name) for name in op.variables], wide, names)
+        for name, gradient in zip(op.variables, found, strict=True):
             names.setdefault(gradient, f"grad_{name}")
             kept = {*op.incoming, *(op.needs[name] if op.needs else op.saves)}
             if lacking := sorted(set(tensors_in([gradient])) - kept):
@@ -113,7 +132,7 @@ class Formulas:
         functions = self._row_functions() if self.along_rows else self._elementwise_functions()
         text, family = "\n\n".join("\n".join(indented(lines, 2)) for lines in functions), self.op.family
         headers = [family, *["formula"] * any(f"opkit::{name}(" in text for name in cuda.IN_FORMULA_HEADER)]
-        symbols = ", ".join(map(self.source.symbol, ("FORWARD", "BACKWARD")))
+        symbols = ", ".join(map(self.source.symbol, self.op.directions))
         includes = "".join(f"#include <opkit/{header}.cuh>\n" for header in sorted(headers))
         return f"{includes}\nstruct Op {{\n{text}\n}};\n\nOPKIT_{family.upper()}(Op, {symbols})\n"
 
@@ -125,7 +144,7 @@ class Formulas:
         for name, reads, graph_for, several in (
             ("f", list(self.op.tensors), self.forward, "opkit::values"),
             ("df" if self.gives_slopes else "backward", self.backward_reads, self.backward, "opkit::partials"),
-        ):
+        )[: len(self.op.directions)]:
             names, integers = [*reads, *numbers], self._integers()
             graphs = [cuda.for_kernel(graph_for(options)) for options in self.all_options]
             body = self._by_option([cuda.elementwise_body(graph, names, integers, several) for graph in graphs])
@@ -141,12 +160,13 @@ class Formulas:
             kept = zip(op.statistics, forward.results[len(op.outputs) :], strict=True)
             known = {node: self.leaf(name) for name, node in kept if node.args}
             forwards.append(cuda.RowBody(cuda.for_kernel(forward), self._targets(op.results), integers))
-            backward = cuda.for_kernel(self.backward(options), known)
-            backwards.append(cuda.RowBody(backward, self._targets(f"grad_{name}" for name in op.tensors), integers))
-        counts = [max(body.reductions for body in bodies) for bodies in (forwards, backwards)]
+            if op.has_backward:
+                backward, targets = self.backward(options), self._targets(f"grad_{name}" for name in op.variables)
+                backwards.append(cuda.RowBody(cuda.for_kernel(backward, known), targets, integers))
+        counts = [max((body.reductions for body in bodies), default=0) for bodies in (forwards, backwards)]
         self.source.cuda.REDUCTIONS = tuple(counts)  # type: ignore[attr-defined]
         functions = [["using T = opkit::config::Real;"]]
-        for name, bodies, count in zip(("forward", "backward"), (forwards, backwards), counts, strict=True):
+        for name, bodies, count in zip(map(str.lower, op.directions), (forwards, backwards), counts, strict=False):
             idle = "row.sum([](auto) { return 0; });  // every option must make as many reductions"
             lines = self._by_option([[idle] * (count - body.reductions) + body.lines for body in bodies])
             head = f"template <class Row, class Values> __device__ static void {name}(Row& row, Values& v)"

@@ -1,7 +1,7 @@
 """Higher orders on kernels. An op's backward and its forward mode are ops of its own family, made when first needed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +12,14 @@ from opkit.backends.torch_private import run_eagerly
 from opkit.build.target import default_compiler
 from opkit.build.toolchain import find_compiler
 from opkit.core.declare.declaration import Scalars, Tensors, Wanted
-from opkit.core.declare.domains import Choice, Domain
+from opkit.core.declare.domains import Choice, Domain, Flag, Integers
 from opkit.core.declare.dtypes import compute_dtype
-from opkit.core.declare.tensors import TensorSpec, per_row, row
+from opkit.core.declare.tensors import TensorSpec, element, per_row, row
 from opkit.core.folder.source import Source, Unfiled
 from opkit.core.graph import python
 from opkit.core.graph.derivatives import tangents
 from opkit.core.graph.formulas import Formulas, compiled
-from opkit.core.graph.nodes import ZERO, Node, make, rewritten, tensors_in, where
+from opkit.core.graph.nodes import ZERO, Node, make, rewritten, tensor, tensors_in, where
 from opkit.core.graph.tracing import Graph
 from opkit.errors import FormulaError, ToolchainError
 
@@ -77,7 +77,9 @@ class Orders:
         """Why the formula cannot be traced, so that torch evaluates its higher orders."""
         try:
             for options in self._formulas.all_options:
-                self._formulas.forward(options), self._formulas.backward(options)
+                self._formulas.backward(options)
+                if not self._op.surrogate:  # which takes nothing from its forward
+                    self._formulas.forward(options)
         except FormulaError as error:
             return str(error)
         return None
@@ -98,6 +100,8 @@ class Orders:
 
     def forward_mode(self, moves: Tensors, scalars: Scalars) -> Derived | None:
         """The op from the inputs and then their tangents to the outputs and then theirs."""
+        if self._op.surrogate:
+            return None
         return self._cached(
             self._make_forward_mode, self._op.chosen_options(scalars), tuple(t is not None for t in moves)
         )
@@ -124,46 +128,62 @@ class Orders:
             )
         # An absent gradient is zero. Another absent tensor has its default, or feeds no gradient that is needed.
         lost = {i for i, name in enumerate(names) if absent[i] and (i < len(op.outputs) or not op.specs[name].optional)}
-        zeros = {formulas.leaf(names[index], rename) for index in lost}
+        zeros = {tensor(rename(names[index]), formulas.is_wide(names[index])) for index in lost}
         new = rewritten(results, lambda old, new: ZERO if old in zeros else new)
+        gradients = dict(zip(op.variables, results, strict=True))
         kept = [
-            (new[node], spec)
-            for node, spec, is_needed in zip(results, op.tensors.values(), needed, strict=True)
+            (new[gradients[name]], self._result(name))
+            for name, is_needed in zip(op.tensors, needed, strict=True)
             if is_needed
         ]
         used = tensors_in(node for node, _ in kept)
-        specs = {index: op.specs[name] for index, name in enumerate(names) if index not in lost}
+        specs = {index: self._input(name) for index, name in enumerate(names) if index not in lost}
         lead = next((i for i, spec in specs.items() if self._can_lead(spec)), None)
         if lead is None:  # the gradient is only a value of each row, spread along it
             return None
         return self._define("backward", {i: specs[i] for i in (lead, *specs) if i == lead or f"t{i}" in used}, kept)
 
     def _can_lead(self, spec: TensorSpec) -> bool:
-        return not self._formulas.along_rows or (spec.extent == "row" and not spec.optional)
+        return spec.dtype is None and (not self._formulas.along_rows or (spec.extent == "row" and not spec.optional))
+
+    def _input(self, name: str) -> TensorSpec:
+        """A float may be of any dtype there, since it may be widened first."""
+        spec = self._op.specs[name]
+        return replace(spec, dtype=None) if spec.differentiable else spec
+
+    def _result(self, name: str) -> TensorSpec:
+        if not self._formulas.along_rows:
+            return element()
+        return row() if self._formulas.is_wide(name) else per_row()
 
     def _make_forward_mode(self, options: dict[str, Any], moving: Sequence[bool]) -> Derived | None:
         op, formulas, count = self._op, self._formulas, len(self._op.tensors)
         rename = ({name: f"t{index}" for index, name in enumerate(op.tensors)} | self._numbers).__getitem__
-        outputs = formulas.forward(options, rename).results[: len(op.outputs)]
+        forward = formulas.forward(options, rename)
         moved = {index + count: name for index, name in enumerate(op.tensors) if moving[index]}
         inputs = [formulas.leaf(name, rename) for name in moved.values()]
         moves = [formulas.leaf(name, {name: f"t{index}"}.__getitem__) for index, name in moved.items()]
-        results = [*outputs, *tangents(outputs, inputs, moves, [formulas.is_wide(name) for name in op.outputs])]
+        pushed = tangents(formulas.differentiable(forward), inputs, moves, list(map(formulas.is_wide, op.incoming)))
+        results = [
+            (node, replace(self._result(name), dtype=op.specs[name].dtype, constant=op.specs[name].constant))
+            for name, node in zip(
+                (*op.outputs, *op.incoming), (*forward.results[: len(op.outputs)], *pushed), strict=True
+            )
+        ]
         specs = dict(enumerate(op.tensors.values())) | {index: op.tensors[name] for index, name in moved.items()}
-        return self._define("forward_mode", specs, list(zip(results, [*op.outputs.values()] * 2, strict=True)))
+        return self._define("forward_mode", specs, results)
 
     def _define(
         self, kind: str, inputs: Mapping[int, TensorSpec], results: Sequence[tuple[Node, TensorSpec]]
     ) -> Derived | None:
-        op, along_rows = self._op, self._formulas.along_rows
+        op = self._op
         tensors = {f"t{index}": spec for index, spec in inputs.items()}
         scalars = {
-            self._numbers[n]: domain for n, domain in self._formulas.scalars.items() if not isinstance(domain, Choice)
+            self._numbers[n]: Integers(0, 1) if isinstance(domain, Flag) else domain  # the graph holds both branches
+            for n, domain in self._formulas.scalars.items()
+            if not isinstance(domain, Choice)
         }
-        outputs = {
-            f"r{i}": per_row() if along_rows and spec.extent == "per_row" else row()
-            for i, (_, spec) in enumerate(results)
-        }
+        outputs = {f"r{i}": spec for i, (_, spec) in enumerate(results)}
         parameters = dict.fromkeys(tensors, "Tensor") | dict.fromkeys(scalars, "float")
         graph = Graph(tuple(node for node, _ in results))
         text, name = python.function("forward", parameters, [({}, graph)], next(iter(tensors))), f"{op.name}_{kind}"

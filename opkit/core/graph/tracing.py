@@ -2,7 +2,8 @@
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +27,30 @@ class Graph:
     squeezed: tuple[bool, ...] = ()  # it was reduced without keepdim
     uses_rows: bool = False
     is_tuple: bool = False
+    dtypes: tuple[torch.dtype | None, ...] = ()  # for each result: the one that the formula cast it to
+    random: Mapping[Node, tuple[str, Node]] = field(default_factory=dict)  # each one's kind, and what it is like
+    detaches: bool = False  # the formula itself stops a gradient
+
+    def only(self, kept: Sequence[bool]) -> "Graph":
+        by_result = {name: getattr(self, name) for name in ("results", "wide", "squeezed", "dtypes")}
+        return replace(self, **{name: tuple(compress(each, kept)) for name, each in by_result.items()})
 
 
-def trace(function: Callable[..., Any], arguments: Sequence[Any], along_rows: bool, numbers: bool = False) -> Graph:
-    """Each Node among `arguments` becomes a traced value. With `numbers` a result may be a number, or None for 0."""
-    graph, tracing = _run(function, arguments, Tracing(torch.float32, along_rows), numbers)
-    if (
-        tracing.read_dtype
-        and _run(function, arguments, Tracing(torch.float64, along_rows), numbers)[0].results != graph.results
-    ):
+def trace(
+    function: Callable[..., Any], arguments: Sequence[Any], along_rows: bool, numbers: bool = False, draws: bool = False
+) -> Graph:
+    """Each Node among `arguments` becomes a traced value.
+
+    With `numbers` a result may be a number, or None for 0. With `draws` the formula may draw random numbers.
+    """
+    graph, tracing = _run(function, arguments, Tracing(torch.float32, along_rows, draws), numbers)
+    if not tracing.read_dtype:
+        return graph
+    other = _run(function, arguments, Tracing(torch.float64, along_rows, draws), numbers)[0]
+    if other.results != graph.results:
         raise FormulaError(f"{definition(function)}: it gives another formula for each dtype; pass that as a number")
-    return graph
+    # A cast to the dtype that the tensors claim shows only in the other trace.
+    return replace(graph, dtypes=tuple(a or b for a, b in zip(graph.dtypes, other.dtypes, strict=True)))
 
 
 def _run(
@@ -65,7 +79,9 @@ def _run(
     tracing.frames.clear()
     nodes = tuple(make("real", each.node) if each.node.is_condition else each.node for each in results)
     wide, squeezed = tuple(each.wide for each in results), tuple(bool(each.squeezed) for each in results)
-    return Graph(nodes, names, wide, squeezed, tracing.used_rows, is_tuple), tracing
+    dtypes = tuple(torch.bool if each.node.is_condition else each.stored for each in results)
+    graph = Graph(nodes, names, wide, squeezed, tracing.used_rows, is_tuple, dtypes, tracing.random, tracing.detached)
+    return graph, tracing
 
 
 def _described(error: BaseException, function: Callable[..., Any]) -> str:
@@ -82,14 +98,14 @@ def _described(error: BaseException, function: Callable[..., Any]) -> str:
 
 def _result(value: Any, tracing: Tracing, function: Callable[..., Any], numbers: bool) -> Value:
     if isinstance(value, Value):
-        if numbers or not (value.node.is_condition or value.is_number):
+        if numbers or not value.is_number:
             return value
-        kind = "a number" if value.is_number else "a boolean tensor"
+        kind = "a number"
     elif numbers and isinstance(value, int | float | None):
         return tracing.value(as_node(value or 0))
     else:
         kind = "a tensor of its own" if isinstance(value, Tensor) else type(value).__name__
-    raise FormulaError(f"{definition(function)}: it must return floats made from its arguments, not {kind}")
+    raise FormulaError(f"{definition(function)}: it must return tensors made from its arguments, not {kind}")
 
 
 def definition(function: Callable[..., Any]) -> str:

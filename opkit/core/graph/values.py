@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opkit.backends.torch_private import bare_tensor
+from opkit.core.declare.dtypes import DTYPES
 from opkit.core.graph import nodes
 from opkit.core.graph.nodes import ONE, WIDTH, Node
 from opkit.core.graph.rows import Row
@@ -20,6 +21,9 @@ _WRITE = "it writes to an input, or to a tensor that shares memory; make a new v
 _AXIS = "a formula may reduce only along its last axis; write dim=-1"
 _SHAPE = "a formula may read only the size of its last axis, as `x.shape[-1]` or `x.shape[-1:]`"
 READS_NUMBER = "it turns a value into a Python number; use torch's functions and operators, as in `x ** 0.5`"
+_FIXED_DTYPE = "it casts to a fixed dtype, which only a result may: opkit works in fp32 or fp64 and rounds once"
+_KEEP_DTYPE = "detach", "squeeze", "unsqueeze"
+_RANDOM = {"rand_like": "uniform", "randn_like": "normal"}
 _REFUSED = {
     "__bool__": "it branches on a value, which a kernel only knows later; use torch.where, or pass a bool or a string",
     **dict.fromkeys(
@@ -56,6 +60,9 @@ class Tracing:
 
     dtype: torch.dtype  # that its tensors claim
     along_rows: bool  # whether it may reduce
+    draws: bool = False  # whether it may draw random numbers
+    random: dict[Node, tuple[str, Node]] = field(default_factory=dict)
+    detached: bool = False
     read_dtype: bool = False
     used_rows: bool = False
     frames: dict[FrameType, None] = field(default_factory=dict)  # whose local names are kept
@@ -66,6 +73,7 @@ class Tracing:
         value: Value = bare_tensor(Value)
         node = nodes.as_node(node)
         value.node = node if torch.is_grad_enabled() else POINTWISE["detach"](node)
+        self.detached |= not torch.is_grad_enabled()
         value.tracing, value.wide, value.squeezed, value.shared = self, wide, squeezed, shared
         return value
 
@@ -100,6 +108,8 @@ class Value(Tensor):
     wide: bool  # its last axis is the row's; otherwise that has the size 1
     squeezed: bool | None  # a reduction has taken its last axis. A number has None.
     shared: bool  # it is an input, or in torch it would share memory with another tensor
+    stored: torch.dtype | None = None  # it was cast to this
+    is_rounded = False  # by that cast, so it can only be returned
 
     @property
     def is_number(self) -> bool:
@@ -133,6 +143,8 @@ class Value(Tensor):
         values: list[Value] = given  # type: ignore[assignment]
         if not values:
             raise _unknown(name)
+        if any(each.is_rounded for each in values) and name not in _KEEP_DTYPE:
+            raise Refusal(_FIXED_DTYPE)
         if options.pop("out", None) is not None:
             raise Refusal("it writes to out=; use the value that the function returns")
         if name == "__bool__" and values[0].node is WIDTH:  # an empty row runs the same code as any other
@@ -147,6 +159,9 @@ class Value(Tensor):
             args = [*args[1:2], args[0], *args[2:]] if len(args) > 1 else [options.pop("condition"), args[0]]
         _note_frames(values[0].tracing, sys._getframe(1))
         result = _apply(SYNONYMS.get(name, name), values, args, options)
+        if name in _KEEP_DTYPE:
+            result.stored, result.is_rounded = values[0].stored, values[0].is_rounded
+        values[0].tracing.detached |= name in ("detach", "data")
         if name in _VIEWS:
             for each in (*values, *(result if isinstance(result, tuple) else [result])):
                 each.shared = True
@@ -180,6 +195,8 @@ def _apply(name: str, values: list[Value], args: Sequence[Any], options: dict[st
     first, tracing = values[0], values[0].tracing
     if name in Row.REDUCING | Row.SPREADING | Row.NORMS:
         return _along_row(name, values, args, options)
+    if name in _RANDOM:
+        return _drawn(first, _RANDOM[name], args, options)
     if name in POINTWISE:
         _check_dtype(tracing, options.pop("dtype", None))
         return _like(values, _called(name, POINTWISE[name], args, options))
@@ -209,17 +226,35 @@ def _cast(value: Value, targets: Sequence[Any]) -> Value:
         raise Refusal("a formula may cast only as in `mask.to(x.dtype)`; its tensors are on one device already")
     if target.node.is_condition if isinstance(target, Value) else target is torch.bool:
         return _like([value], truth(value.node))
-    if value.node.is_condition:
-        return _like([value], nodes.make("real", value.node))
-    _check_dtype(value.tracing, None if isinstance(target, Value) else target)
-    return _like([value], value.node)
+    dtype = value.tracing.dtype if isinstance(target, Value) else target
+    if dtype not in DTYPES:
+        raise Refusal(f"opkit has no kernels for {dtype}")
+    value.tracing.read_dtype |= not isinstance(target, Value)
+    if value.node.is_condition:  # 0 and 1 are exact in every dtype
+        result = _like([value], nodes.make("real", value.node))
+    else:
+        result = _like([value], value.node if dtype.is_floating_point else nodes.make("trunc", value.node))
+    if dtype != value.tracing.dtype:
+        result.stored, result.is_rounded = dtype, not value.node.is_condition
+    return result
+
+
+def _drawn(like: Value, kind: str, args: Sequence[Any], options: dict[str, Any]) -> Value:
+    tracing = like.tracing
+    if not tracing.draws:
+        raise Refusal(f"a folder's formula draws no random numbers; declare an input with {kind}() in mod.py")
+    if len(args) != 1 or options or not like.wide or not like.node.has_tensor:
+        raise Refusal("a formula may draw only as in `torch.rand_like(x)`, for an x that is not reduced")
+    node = nodes.tensor(f"noise_{len(tracing.random)}_")
+    tracing.random[node] = kind, like.node
+    return _like([like], node)
 
 
 def _check_dtype(tracing: Tracing, dtype: torch.dtype | None) -> None:
     """The formula is then traced in the other precision too, where a fixed dtype shows."""
     tracing.read_dtype |= dtype is not None
     if dtype not in (None, tracing.dtype):
-        raise Refusal("it casts to a fixed dtype; leave that out, since opkit works in fp32 or fp64 and rounds once")
+        raise Refusal(_FIXED_DTYPE)
 
 
 def _operand(argument: Any) -> Any:

@@ -22,7 +22,7 @@ class NamedAxes:
     def __init__(self, op: Declaration, ignores_order: bool) -> None:
         self._op, self._name, self._ignores_order = op, op.name, ignores_order
         self._names, self._extents = list(op.tensors), [spec.extent for spec in op.tensors.values()]
-        self._gives_rows = [spec.extent == "row" for spec in op.outputs.values()]
+        self._gives_rows = [op.outputs[name].extent == "row" for name in op.returned]
 
     def along(self, call: Call, dim: int | Sequence[int] | None, args: Sequence[Any], keepdim: bool) -> Any:
         first, count = args[0], len(self._names)
@@ -49,6 +49,7 @@ class NamedAxes:
             dims = _outermost_first(first, dims)
         sizes, together = [shape[d] for d in dims], list(range(start, start + len(dims)))
         if len(dims) > 1:
+            self._op.refuse_copy("it joins several axes into one")
             args = [*self._joined(args, dims, together, f"with dim={dim}"), *args[count:]]
         kept = [1 if axis in dims else size for axis, size in enumerate(shape)]
         return self._each_output(
@@ -91,6 +92,7 @@ class NamedAxes:
         """For torch.fx, which knows no sizes, and torch.jit.trace, under which they are tensors."""
         if count == 1:
             return call(*args, -1)
+        self._op.refuse_copy("it joins several axes into one")
         starts = [-count if extent == "row" else 0 if extent == "column" else None for extent in self._extents]
         described = zip(args, self._op.tensors.values(), strict=False)
         whole = [t.expand_as(args[0]) if spec.broadcasts and t is not None else t for t, spec in described]
@@ -110,7 +112,7 @@ class NamedAxes:
         """The tensors with `dims` as one axis. That is a view unless those axes lie apart in memory."""
         joined, shape = [], args[0].shape
         for (name, spec), tensor in zip(self._op.tensors.items(), args[: len(self._names)], strict=True):
-            if isinstance(tensor, Tensor) and (extent := spec.extent) != "per_row":
+            if isinstance(tensor, Tensor) and (extent := spec.extent) in ("row", "column"):
                 # Joining would hide shapes that differ.
                 if not fits(spec, tensor.shape, expected := [shape[d] for d in dims] if extent == "column" else shape):
                     relation = "broadcast to" if spec.broadcasts else "have"

@@ -6,7 +6,7 @@ import torch
 
 from opkit.build.unit import Entry, Param, Unit
 from opkit.core.declare.declaration import Declaration
-from opkit.core.kernel import abi
+from opkit.core.kernel import abi, roles
 from opkit.core.rowwise.passes import HELD, Group, Pass
 
 MAX_AXES = 4
@@ -34,9 +34,9 @@ def _values_struct(one: Pass, scalars: Sequence[str]) -> str:
     loads = stores = ""
     for k, slot in enumerate(one.slots):
         if slot.group == Group.PER_ROW:
-            kind = "Real" if slot.spec.is_floating else "int64"
+            kind = "int64" if slot.spec.is_index else "Real"
             fields += f"  {kind} {slot.name};\n"
-            direct = f"io_.template at<{kind}>({k})" if not slot.spec.is_floating or slot.statistic else None
+            direct = f"io_.template at<{kind}>({k})" if slot.spec.is_index or slot.statistic else None
             if slot.written:
                 stores += f" {direct} = {slot.name};" if direct else f" io_.store({k}, {slot.name});"
             else:
@@ -49,7 +49,7 @@ def _values_struct(one: Pass, scalars: Sequence[str]) -> str:
     )
 
 
-def _pass_struct(one: Pass, loop: str, scalars: Sequence[str]) -> str:
+def _pass_struct(op: Declaration, one: Pass, loop: str, scalars: Sequence[str]) -> str:
     most_threads, least_blocks = one.launch_bounds(loop)
     numbers = abi.constants(
         backward=one.direction == "BACKWARD",
@@ -69,6 +69,7 @@ def _pass_struct(one: Pass, loop: str, scalars: Sequence[str]) -> str:
         f"struct {one.direction.title()} {{\n{numbers.replace('constexpr', 'static constexpr')}"
         f"OPKIT_INLINE static constexpr bool may_be_absent(int k) {{ return {absent}ull >> k & 1; }}\n"
         f"OPKIT_INLINE static constexpr Real when_absent(int k) {{ return {defaults}0; }}\n"
+        f"{roles.function('role', op, [slot.spec for slot in one.slots])}"
         f"{_element_struct(one)}{_values_struct(one, scalars)}}};\n"
     )
 
@@ -102,7 +103,7 @@ def make_unit(
 ) -> Unit:
     """With `wide_columns`, 16-bit rows have their column operands in fp32."""
     codes = kernel_scalars(op, precision.real)
-    sums = max(passes[1].column_sums, 1)
+    sums = max(passes[-1].column_sums, 1)
     config = abi.scalars_struct(codes) + abi.constants(
         max_axes=MAX_AXES,
         state_words=STATE_WORDS,
@@ -112,9 +113,10 @@ def make_unit(
         across=loop == "across",
     )
     config += f"using Column = {'Real' if wide_columns or precision.storage is None else 'Storage'};\n"
+    config += roles.config(op, [spec for spec in op.specs.values() if not spec.is_index])
     entries = []
     for one in passes:
-        config += _pass_struct(one, loop, list(codes))
+        config += _pass_struct(op, one, loop, list(codes))
         params = (
             abi.Record("slots", f"{len(one.slots)}Q").param,
             abi.scalars_record(codes).param,
@@ -124,12 +126,14 @@ def make_unit(
         )
         entries.append(Entry(symbol(op, one.direction, precision), params, op.source.declared_at(one.direction)))
     finishing = abi.Record("slots", f"{2 * sums}Q").param, columns_record(sums).param
-    entries.append(Entry(symbol(op, "BACKWARD", precision, "_columns"), finishing, op.source.declared_at("BACKWARD")))
+    if op.has_backward:
+        name = symbol(op, "BACKWARD", precision, "_columns")
+        entries.append(Entry(name, finishing, op.source.declared_at("BACKWARD")))
     return Unit(
         op=op.name,
         ptx=op.source.ptx,
         variant=abi.variant_name(precision, (loop, *["wide"] * wide_columns, *options)),
         source=op.source.folder / "op.cu",
-        prelude=abi.prelude(precision, op.choices, options, config),
+        prelude=roles.preamble(op) + abi.prelude(precision, op.choices, options, config),
         entries=tuple(entries),
     )

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from opkit.core.declare.declaration import Alias, Autocast, Declaration, Scalars, Spec, as_returned
+from opkit.core.declare.declaration import Alias, Autocast, Declaration, Scalars, Spec, as_listed, as_returned
 from opkit.core.declare.domains import Domain, Integers
+from opkit.core.declare.effects import with_effects
 from opkit.core.declare.gradients import same_gradients
 from opkit.core.declare.tensors import TensorSpec, row, shaped
 from opkit.core.declare.workload import Workload
@@ -30,8 +31,8 @@ class Rowwise(Op):
 
     Args:
         file: `__file__` of the op's mod.py.
-        tensors: each input's name and role: row(), column() or per_row(). The first is a row(), and sets the shape
-            and the dtype of the results.
+        tensors: each input's name and role: row(), column(), per_row() or number(). The first is a row(), and sets
+            the shape and the dtype of the results.
         scalars: each scalar's name and domain.
         outputs: each output's name and role, row() or per_row(); by default one row() named "y".
         statistics: names of per-row values that forward keeps, in fp32 or fp64, for the backward kernel.
@@ -40,7 +41,7 @@ class Rowwise(Op):
         passes_gradient: the only input's gradient is the incoming one, spread along the row, as for a sum.
         ignores_order: no result depends on the order of the columns, so several axes are joined as they lie.
         least_width: narrower rows are refused.
-        autocast, baseline, workloads: as for Elementwise.
+        constants, surrogate, mutates, autocast, baseline, workloads: as for Elementwise.
     """
 
     family = "rowwise"
@@ -58,14 +59,18 @@ class Rowwise(Op):
         passes_gradient: bool = False,
         ignores_order: bool = False,
         least_width: int = 0,
+        constants: Sequence[str] = (),
+        surrogate: bool = False,
+        mutates: Sequence[str] = (),
         autocast: Autocast = None,
         baseline: Callable[..., Any] | None = None,
         workloads: Sequence[Workload] = (),
     ) -> None:
-        source, outputs = Source.around(file), dict({"y": row()} if outputs is None else outputs)
+        source, outputs = Source.around(file), ({} if mutates else {"y": row()}) if outputs is None else outputs
         for name, spec in (*tensors.items(), *outputs.items()):
             if not (isinstance(spec, TensorSpec) and spec.extent) or (name in outputs and spec.extent == "column"):
                 raise source.mistake(f"describe {name} with row(), per_row() or, for an input, column()")
+        tensors, outputs = with_effects(source, tensors, outputs, constants, mutates)
         aliases = same_gradients(source, tensors, same_gradient)
         if passes_gradient:
             if (len(tensors), len(outputs)) != (1, 1):
@@ -83,6 +88,8 @@ class Rowwise(Op):
             statistics=dict.fromkeys(statistics, shaped("...", dtype="real")),
             aliases=aliases,
             autocast=autocast,
+            surrogate=surrogate,
+            mutates=tuple(mutates),
         )
         if problem := next(_problems(declaration, ignores_order), None):
             raise source.mistake(problem)
@@ -110,10 +117,9 @@ class Rowwise(Op):
             raise InputTypeError(f"{self.name}: dtype must be one of torch's, not {dtype!r}")
         if dtype is None or not isinstance(args[0], (Tensor, Proxy)):
             return self._axes.along(self, dim, args, keepdim)
+        self.declaration.refuse_copy("dtype= casts its first tensor")
         results = self._axes.along(self, dim, (args[0].to(dtype), *args[1:]), keepdim)
-        listed = zip(
-            results if isinstance(results, tuple) else (results,), self.declaration.outputs.values(), strict=True
-        )
+        listed = zip(as_listed(results), self.declaration.outputs.values(), strict=False)
         return as_returned([t.to(dtype) if spec.dtype is None else t for t, spec in listed])
 
     def over(self, normalized_shape: int | Sequence[int], *args: Any) -> Any:
@@ -135,7 +141,7 @@ def _spread(grad: Tensor, spec: Spec, scalars: Scalars) -> Tensor:
 
 def _problems(op: Declaration, ignores_order: bool) -> Iterator[str]:
     def all_rows(specs: Iterable[TensorSpec]) -> bool:
-        return all(is_whole_row(spec) for spec in specs if spec.is_floating)
+        return all(is_whole_row(spec) for spec in specs if spec.differentiable)
 
     declared, first = {**op.tensors, **op.results}, next(iter(op.tensors.values()))
     for name, spec in declared.items():
@@ -143,17 +149,23 @@ def _problems(op: Declaration, ignores_order: bool) -> Iterator[str]:
             yield f"the default of {name} must be finite"
         if spec.broadcasts and (spec.extent != "row" or name not in list(op.tensors)[1:]):
             yield f"{name} cannot broadcast: only a row() input after the first can"
-    if first.extent != "row" or first.optional:
-        yield "the first tensor must be a row() that is not optional"
+        if spec.random and (spec.extent != "row" or spec.broadcasts or spec.optional):
+            yield f"{name} is random, so it must be a whole row()"
+        if spec.extent == "column" and (name in op.results or spec.dtype is not None):
+            yield f"{name}: a column() can neither be mutated nor have a dtype of its own"
+        if spec.broadcasts and name in op.mutates:
+            yield f"{name} is mutated, so it cannot broadcast"
+    if first.extent != "row" or first.optional or first.random:
+        yield "the first tensor must be a row() that is neither optional nor random"
     gradients = [f"grad_{name}" for name in (*op.tensors, *op.outputs)]
     if taken := {*declared, *list(op.scalars)[:-1]} & {*kernels.RESERVED, *gradients}:
         yield f"the names {sorted(taken)} are the family's own"
-    if ignores_order and any(spec.extent == "column" or not spec.is_floating for spec in declared.values()):
+    if ignores_order and any(spec.extent == "column" or spec.is_index for spec in declared.values()):
         yield "ignores_order is for an op with no column() and no integer, which name columns"
     for name, alias in op.aliases.items():
         if alias.source in op.tensors and declared[name].extent != declared[alias.source].extent:
             yield f"same_gradient pairs {name} and {alias.source}, whose roles differ"
     # Any one incoming or wanted gradient may be all that backward has beside what was saved.
     saves_a_row = any(is_whole_row(declared[name]) and not declared[name].optional for name in op.saves)
-    if not (saves_a_row or all_rows(op.tensors.values()) or all_rows(op.outputs.values())):
+    if op.has_backward and not (saves_a_row or all_rows(op.tensors.values()) or all_rows(op.outputs.values())):
         yield "saves must name a row() that is not optional and does not broadcast, to tell backward the shape"

@@ -9,7 +9,7 @@ from torch import Tensor
 from opkit.core.declare import layout
 from opkit.core.declare.declaration import Tensors, Wanted
 from opkit.core.declare.dtypes import ABSENT, DTYPES, IMMEDIATE, compute_dtype
-from opkit.core.kernel import abi
+from opkit.core.kernel import abi, roles
 from opkit.core.kernel.geometry import LoopAxis, merged_axes
 from opkit.core.rowwise import kernels
 from opkit.core.rowwise.passes import Group, Pass, Slot
@@ -59,21 +59,25 @@ class Operands:
         return reads
 
     def _by_slot(self, reads: Tensors, targets: Targets) -> dict[Slot, Tensor]:
-        """The tensors that are present. A meta tensor stands in for each result."""
+        """The tensors that are present. A meta tensor stands in for each result, and for random numbers."""
         results = allocate(targets, "meta")
         tensors = {slot: (results if slot.written else reads)[slot.position] for slot in self._pass.slots}
-        return {slot: tensor for slot, tensor in tensors.items() if tensor is not None}
+        present = {slot: tensor for slot, tensor in tensors.items() if tensor is not None}
+        return {slot: t.new_empty(t.shape, device="meta") if slot.spec.random else t for slot, t in present.items()}
 
     @staticmethod
     def _choose_precision(dtype: torch.dtype, given: dict[Slot, Tensor]) -> abi.Precision:
         if dtype == torch.float64:  # converting at run time would multiply the code of every reduction
             return abi.UNIFORM[dtype]
-        deciding = [slot for slot in given if slot.spec.extent != "column" and slot.spec.dtype is None]
-        return abi.precision_for(dtype, [given[slot].dtype for slot in deciding])
+        rows = [slot for slot in given if slot.spec.extent == "row" and not slot.spec.random]
+        deciding = [*rows, *(slot for slot in given if slot.spec.extent == "per_row" and slot.spec.dtype is None)]
+        mixed = any(roles.needs_mixed(given[slot].dtype, dtype, slot.written) for slot in deciding)
+        return abi.MIXED if mixed else abi.UNIFORM[dtype]
 
     def _kernel_dtype(self, slot: Slot, dtype: torch.dtype) -> torch.dtype:
         """Kernels take a column operand in the rows' dtype or the compute dtype, and fp64 ones take only fp64."""
-        if not slot.spec.is_floating or (slot.spec.extent != "column" and self.precision.storage is None):
+        any_dtype = not slot.spec.is_floating or (slot.group == Group.PER_ROW and slot.spec.dtype is not None)
+        if any_dtype or (slot.spec.extent != "column" and self.precision.storage is None):
             return dtype
         if slot.group == Group.COLUMN_READ and self.wide_columns:
             return self.real
@@ -85,7 +89,7 @@ class Operands:
         writes_along_memory = self._pass.row_writes > 0 and prod(self._shape[self._dim + 1 :]) == 1
         copies = {}
         for slot, tensor in given.items():
-            if slot.written:
+            if slot.written or slot.spec.random:
                 continue
             if slot.group == Group.COLUMN_READ:
                 unfit = not tensor.is_contiguous() or tensor.data_ptr() % layout.ALIGNMENT != 0
@@ -119,7 +123,7 @@ class Operands:
 
     def _strides(self, slot: Slot, tensor: Tensor | None) -> list[int]:
         """One for each axis of the rows' shape. Kernels take a column operand as dense, and need none for it."""
-        if tensor is None or slot.spec.extent == "column":
+        if tensor is None or slot.spec.extent in ("column", "number"):
             return [0] * len(self._shape)
         strides = list(tensor.stride())
         if slot.spec.extent == "per_row":

@@ -94,7 +94,8 @@ class Pass:
         return 1024 if self.row_reads < 2 or not self.column_reads else 512, 1
 
 
-def make_passes(op: Declaration, reductions: Sequence[int]) -> tuple[Pass, Pass]:
+def make_passes(op: Declaration, reductions: Sequence[int]) -> tuple[Pass, ...]:
+    """Forward, and backward if the op has one."""
     specs = op.specs
 
     def slots(names: Sequence[str], written: bool, start: int = 0, gradient: bool = False) -> list[Slot]:
@@ -109,7 +110,7 @@ def make_passes(op: Declaration, reductions: Sequence[int]) -> tuple[Pass, Pass]
                 when_absent=0 if gradient or written else specs[name].default or 0,
             )
             for position, name in enumerate(names, start)
-            if specs[name].is_floating or not gradient
+            if specs[name].differentiable or not gradient
         ]
 
     forward = slots(list(op.tensors), False) + slots([*op.outputs, *op.statistics], True)
@@ -118,5 +119,7 @@ def make_passes(op: Declaration, reductions: Sequence[int]) -> tuple[Pass, Pass]
         *slots([*op.saves, *op.statistics], False, start=len(op.outputs)),
         *slots(list(op.tensors), True, gradient=True),
     ]
-    first, second = (tuple(sorted(listed, key=lambda slot: slot.group)) for listed in (forward, backward))
-    return Pass("FORWARD", first, reductions[0]), Pass("BACKWARD", second, reductions[1])
+    return tuple(
+        Pass(direction, tuple(sorted(listed, key=lambda slot: slot.group)), count)
+        for direction, listed, count in zip(op.directions, (forward, backward), reductions, strict=False)
+    )

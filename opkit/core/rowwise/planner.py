@@ -27,11 +27,12 @@ class RowwisePlanner(Planner):
     def __init__(self, declaration: Declaration) -> None:
         super().__init__(declaration)
         source = declaration.source
-        source.symbol("FORWARD"), source.symbol("BACKWARD")
+        for direction in declaration.directions:
+            source.symbol(direction)
         self._written = reductions.written(source)
-        self._passes_by_options: dict[tuple[Any, ...], tuple[Pass, Pass]] = {}
+        self._passes_by_options: dict[tuple[Any, ...], tuple[Pass, ...]] = {}
 
-    def _passes(self, options: tuple[Any, ...]) -> tuple[Pass, Pass]:
+    def _passes(self, options: tuple[Any, ...]) -> tuple[Pass, ...]:
         """Made when a kernel is first needed, since counting the reductions takes a compiler."""
         if options not in self._passes_by_options:
             counts = self._written or reductions.counted(self.declaration, options)
@@ -47,8 +48,11 @@ class RowwisePlanner(Planner):
 
     def units(self) -> list[Unit]:
         op = self.declaration
-        extents = [spec.extent for spec in op.tensors.values() if spec.is_floating]
-        precisions = [*abi.UNIFORM.values(), *[abi.MIXED] * (len(extents) - extents.count("column") > 1)]
+        extents = [spec.extent for spec in op.tensors.values() if spec.dtype is None]
+        mixes = len(extents) - extents.count("column") > 1 or any(
+            spec.extent == "row" and spec.dtype is not None and not spec.random for spec in op.specs.values()
+        )
+        precisions = [*abi.UNIFORM.values(), *[abi.MIXED] * mixes]
         return [
             self.unit(precision, loop, wide, options)
             for precision, loop, options in itertools.product(precisions, LOOPS, op.option_combinations())

@@ -15,7 +15,6 @@ from opkit.core.rowwise.passes import HELD, make_passes
 from opkit.errors import FolderError
 
 _MOST_COUNTED = 64
-_DIRECTIONS = "FORWARD", "BACKWARD"
 
 
 def written(source: Source) -> tuple[int, int] | None:
@@ -40,7 +39,7 @@ def probe(op: Declaration, options: Sequence[object]) -> Unit:
         prelude=f"{usual.prelude}{limit}#include <opkit/rowwise/counting.cuh>\n",
         entries=tuple(
             Entry(kernels.symbol(op, direction, precision), pointers, op.source.declared_at(direction))
-            for direction in _DIRECTIONS
+            for direction in op.directions
         ),
         exact_arch=str(usual.min_arch),  # it is only read, so one build serves every GPU
     )
@@ -48,7 +47,7 @@ def probe(op: Declaration, options: Sequence[object]) -> Unit:
 
 def counted(op: Declaration, options: Sequence[object]) -> list[int]:
     ptx, counts = build([probe(op, options)], Target())[0].path.read_text(errors="replace"), []
-    for index, direction in enumerate(_DIRECTIONS):
+    for index, direction in enumerate(op.directions):
         found = set(re.findall(rf"// opkit reductions {index} (\d+)", ptx))
         if len(found) != 1:
             raise FolderError(

@@ -12,11 +12,11 @@ from torch import Tensor
 from opkit.core.declare import layout
 from opkit.core.declare.declaration import Declaration, Scalars, Spec, Tensors, Wanted
 from opkit.core.declare.domains import as_number
-from opkit.core.declare.dtypes import FLOATS, compute_dtype
+from opkit.core.declare.dtypes import compute_dtype
 from opkit.core.declare.layout import Shape
-from opkit.core.declare.rule import Frame, ShapeRule, gradient_specs
+from opkit.core.declare.rule import Frame, ShapeRule, accepted_dtypes, gradient_specs, own_dtypes, result_dtypes
 from opkit.core.declare.sharding import Labels
-from opkit.core.declare.tensors import TensorSpec, allowed_dtypes
+from opkit.core.declare.tensors import TensorSpec
 from opkit.errors import DimError, FolderError, InputError, InputTypeError
 
 
@@ -35,6 +35,8 @@ def is_whole_row(spec: TensorSpec) -> bool:
 def shape_of(spec: TensorSpec, shape: Shape, dim: int) -> tuple[int, ...]:
     if spec.extent == "row":
         return tuple(shape)
+    if spec.is_number:
+        return ()
     return (shape[dim],) if spec.extent == "column" else (*shape[:dim], *shape[dim + 1 :])
 
 
@@ -46,18 +48,25 @@ def fits(spec: TensorSpec, shape: Shape, expected: Shape) -> bool:
 
 
 class Rows(Frame):
-    """Rows of `shape` along `dim`. `like` has the op's dtype and device."""
+    """Rows of `shape` along `dim`."""
 
     def __init__(
-        self, op: Declaration, shape: Shape, dim: int, like: Tensor, results: Mapping[str, Spec | None]
+        self,
+        op: Declaration,
+        shape: Shape,
+        dim: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        results: Mapping[str, Spec | None],
     ) -> None:
-        self._op, self.shape, self.dim, self.results = op, shape, dim, results
-        self.dtype, self.device, self.sizes = like.dtype, like.device, {"width": shape[dim]}
+        self.op, self.shape, self.dim, self.results = op, shape, dim, results
+        self.dtype, self.device, self.sizes = dtype, device, {"width": shape[dim]}
         leading = (*shape[:dim], *shape[dim + 1 :])
         self._seen: dict[Any, Shape] = {
             "row": (*leading, shape[dim]),
             "column": (shape[dim],),
             "per_row": (*leading, 1),
+            "number": (),
         }
 
     def with_results(self, results: Mapping[str, Spec | None]) -> "Rows":
@@ -70,16 +79,16 @@ class Rows(Frame):
         return torch.full((), value, dtype=compute_dtype(self.dtype), device=self.device).expand(self._seen[extent])
 
     def argument(self, name: str, tensor: Tensor | None) -> Tensor:
-        spec = self._op.specs[name]
+        spec = self.op.specs[name]
         if (tensor := super().argument(name, tensor)) is None:
-            return self._filled(spec.extent, spec.default or 0.0 if name in self._op.tensors else 0.0)
+            return self._filled(spec.extent, spec.default or 0.0 if name in self.op.tensors else 0.0)
         if spec.extent == "row":
             return (tensor.expand(self.shape) if spec.broadcasts else tensor).movedim(self.dim, -1)
         return tensor.unsqueeze(-1) if spec.extent == "per_row" else tensor
 
     def result(self, name: str, value: Any, shape: Shape, reads: Tensors) -> Tensor:
         """From anything that broadcasts. None is a gradient of zeros."""
-        extent, is_gradient = self._op.specs[name].extent, name not in self._op.results
+        extent, is_gradient = self.op.specs[name].extent, name not in self.op.results
         tensor: Tensor = self._filled(extent, 0.0) if value is None else value
         summed = extent == "column" and tensor.dim() > 1
         seen = self._seen["row" if summed else extent]
@@ -88,14 +97,14 @@ class Rows(Frame):
             for size, full in zip(reversed(tensor.shape), reversed(seen), strict=False)
         ):
             raise FolderError(
-                f"{self._op.source.cpu.__file__}: {name.replace('grad_', 'the gradient of ', is_gradient)} has the "
+                f"{self.op.source.cpu.__file__}: {name.replace('grad_', 'the gradient of ', is_gradient)} has the "
                 f"shape {tuple(tensor.shape)}, which does not broadcast to {seen}; a per-row value needs keepdim=True"
             )
         tensor = tensor.expand(seen)
         if extent == "column":
             return tensor.sum_to_size(shape)
         tensor = tensor.movedim(-1, self.dim) if extent == "row" else tensor.squeeze(-1)
-        if self._op.specs[name].broadcasts:
+        if self.op.specs[name].broadcasts:
             return tensor.sum_to_size(shape)
         return tensor if is_gradient else tensor.contiguous()
 
@@ -103,7 +112,8 @@ class Rows(Frame):
 class AlongRows(ShapeRule):
     def __init__(self, declaration: Declaration, least_width: int) -> None:
         self.declaration, self._least_width, scalars = declaration, least_width, list(declaration.scalars)[:-1]
-        width = ["width"] * ("width" in inspect.signature(declaration.source.cpu_function("backward")).parameters)
+        backward = declaration.source.cpu_function("backward" if declaration.has_backward else "forward")
+        width = ["width"] * ("width" in inspect.signature(backward).parameters)
         self.forward_takes = *declaration.tensors, *scalars
         self.backward_takes = *declaration.incoming, *declaration.saves, *scalars, *width
 
@@ -111,11 +121,10 @@ class AlongRows(ShapeRule):
         op, first, named = self.declaration, tensors[0], self.declaration.present(tensors)
         dim = checked_dim(op.name, scalars[-1], first.shape, first.dim())
         op.common_device(named)
+        own = next((t.dtype for name, t in named.items() if op.tensors[name].dtype is None), torch.float32)
         for name, tensor in named.items():
             spec = op.tensors[name]
-            op.check_dtype(
-                name, tensor.dtype, FLOATS if spec.dtype is None else allowed_dtypes(spec.dtype, first.dtype)
-            )
+            op.check_dtype(name, tensor.dtype, accepted_dtypes(spec, own, any_floats))
             if not fits(spec, tensor.shape, expected := shape_of(spec, first.shape, dim)):
                 relation = "broadcast to" if spec.broadcasts else "have"
                 raise InputError(
@@ -127,18 +136,17 @@ class AlongRows(ShapeRule):
                 f"{op.name}: dim={scalars[-1]} of the shape {tuple(first.shape)} must have a size of at least "
                 f"{self._least_width}"
             )
-        results = {
-            name: (shape_of(spec, first.shape, dim), allowed_dtypes(spec.dtype, first.dtype)[0])
-            for name, spec in op.results.items()
-        }
-        return Rows(op, first.shape, dim, first, results)
+        dtypes = result_dtypes(op, tensors, scalars, own)
+        results = {name: (shape_of(spec, first.shape, dim), dtypes[name]) for name, spec in op.results.items()}
+        return Rows(op, first.shape, dim, own, first.device, results)
 
     def backward(self, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Frame:
         op, results = self.declaration, gradient_specs(self.declaration, wanted)
         shapes = {name: t.shape for name, t in zip(op.backward_reads, reads, strict=True) if t is not None}
         shapes |= {name: spec[0] for name, spec in results.items() if spec}
         shape = next(shape for name, shape in shapes.items() if is_whole_row(op.specs[name]))
-        return Rows(op, shape, scalars[-1] % len(shape), next(grad for grad in reads if grad is not None), results)
+        device = next(grad.device for grad in reads if grad is not None)
+        return Rows(op, shape, scalars[-1] % len(shape), own_dtypes(op, reads, wanted)[0], device, results)
 
     def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
         rank = tensors[0].dim()
@@ -147,6 +155,7 @@ class AlongRows(ShapeRule):
             "row": [None if axis == dim else axis for axis in range(rank)],
             "per_row": [axis for axis in range(rank) if axis != dim],
             "column": [None],
+            "number": [],
         }
         specs = *self.declaration.tensors.values(), *self.declaration.results.values()
         return [
@@ -159,14 +168,14 @@ class AlongRows(ShapeRule):
     ) -> Sequence[Any] | None:
         moved: list[Any] = []
         for spec, tensor, dim in zip(self.declaration.tensors.values(), tensors, dims, strict=True):
-            if spec.extent == "column" and dim is not None:  # each sample has weights of its own
+            if spec.extent in ("column", "number") and dim is not None:  # each sample has weights of its own
                 return None
             if spec.broadcasts:
                 if dim is not None:
                     tensor = tensor.movedim(dim, 0)[(slice(None), *[None] * (moved[0].dim() - tensor.dim()))]
                 if tensor is not None and tensor.dim() + (dim is None) > moved[0].dim():
                     return None  # the batch axis would hide that it has too many; a sample's call refuses it
-            elif tensor is not None and spec.extent != "column":
+            elif tensor is not None and spec.extent not in ("column", "number"):
                 tensor = tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
             moved.append(tensor)
         return (

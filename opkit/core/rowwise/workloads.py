@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opkit.core.declare.workload import Sample, Workload
+from opkit.core.declare.workload import Sample, Workload, sample_for
 from opkit.core.op import Op
 
 WIDTHS = (16, 64, 128, 256, 384, 768, 833, 4096, 50257)
@@ -39,10 +39,12 @@ def default_workloads(op: Op) -> list[Workload]:
         shapes: dict[str | None, tuple[int, ...]] = {"row": x.shape, "column": x.shape[1:], "per_row": x.shape[:1]}
         tensors = [
             (lambda device: torch.randint(x.shape[1], x.shape[:1], device=device))
-            if not spec.is_floating
-            else Sample(shapes[spec.extent], x.dtype, spec.reals)
+            if spec.is_index
+            else sample_for(spec, shapes.get(spec.extent, ()), x.dtype)
             for spec in op.tensors.values()
         ]
         return (*tensors, *(domain.example for domain in op.scalars.values()))
 
-    return [sized(_ELEMENTS // w, w, arguments, function=op, baseline=op.formula) for w in (128, 833, 4096)]
+    details: dict[str, Any] = {"function": op, "baseline": op.formula, "backward": op.declaration.has_backward}
+    details |= {"mutates": bool(op.declaration.mutates), "floor": not op.declaration.mutates}
+    return [sized(_ELEMENTS // w, w, arguments, **details) for w in (128, 833, 4096)]

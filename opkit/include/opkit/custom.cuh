@@ -4,6 +4,7 @@
 
 #include <opkit/dtypes.cuh>
 #include <opkit/pack.cuh>
+#include <opkit/random.cuh>
 #include <opkit/reduce.cuh>
 
 namespace opkit {

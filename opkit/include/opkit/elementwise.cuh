@@ -28,6 +28,7 @@ OPKIT_INLINE auto call(Function function, const config::Scalars& scalars, const 
 template <class Op> struct Forward {
   static constexpr int reads = config::tensors, writes = 1, slots = reads + writes;
   static constexpr bool sums = false;
+  OPKIT_INLINE static Role role(int k) { return config::forward_role(k); }
 
   template <int V>
   OPKIT_INLINE static void apply(const config::Scalars& scalars, const config::Real (&in)[reads][V],
@@ -40,8 +41,9 @@ template <class Op> struct Forward {
 
 // Reads the incoming gradient, then what was saved.
 template <class Op> struct Backward {
-  static constexpr int reads = 1 + config::saved, writes = config::tensors, slots = reads + writes;
+  static constexpr int reads = 1 + config::saved, writes = config::variables, slots = reads + writes;
   static constexpr bool sums = config::tensors > 1;
+  OPKIT_INLINE static Role role(int k) { return config::backward_role(k); }
 
   template <int N> OPKIT_INLINE static Partials<N> listed(Partials<N> several) { return several; }
   OPKIT_INLINE static Partials<1> listed(config::Real one) { return {{one}}; }
@@ -53,7 +55,8 @@ template <class Op> struct Backward {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       const auto slopes = listed(call<1>(df, scalars, in, i));
-      static_assert(sizeof(slopes) == sizeof(Partials<writes>), "df must return one partial for each tensor input");
+      static_assert(sizeof(slopes) == sizeof(Partials<writes>),
+                    "df must return one partial for each tensor input that is no constant");
 #pragma unroll
       for (int w = 0; w < writes; ++w) out[w][i] = config::gates && slopes.of[w] == 0 ? 0 : in[0][i] * slopes.of[w];
     }
@@ -75,6 +78,7 @@ template <class Op> struct Backward {
   OPKIT_ELEMENTWISE_ENTRY(symbol##_packed, Map, Tiled, tiled<Map, true>) \
   OPKIT_ELEMENTWISE_ENTRY(symbol##_strided, Map, Tiled, tiled<Map, false>)
 
-#define OPKIT_ELEMENTWISE(Op, forward, backward)                   \
+// The backward symbol follows, where the op has a gradient.
+#define OPKIT_ELEMENTWISE(Op, forward, ...)                        \
   OPKIT_ELEMENTWISE_PASS(forward, opkit::elementwise::Forward<Op>) \
-  OPKIT_ELEMENTWISE_PASS(backward, opkit::elementwise::Backward<Op>)
+  OPKIT_IF_BACKWARD(OPKIT_ELEMENTWISE_PASS(__VA_ARGS__, opkit::elementwise::Backward<Op>))

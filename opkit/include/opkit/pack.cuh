@@ -1,6 +1,7 @@
 // N neighbouring values moved as one access. A warp needs 16 bytes a thread to reach the memory's speed.
 #pragma once
 
+#include <opkit/discrete.cuh>
 #include <opkit/numerics.cuh>
 
 namespace opkit {
@@ -14,7 +15,7 @@ OPKIT_INLINE void prefetch(const void* address) {
 
 // Values stay as stored until they are read: 16-bit ones take half the registers, and nothing waits for a load early.
 template <class T, int N = pack_size<T>> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
-  static constexpr bool paired = sizeof(T) == 2 && N % 2 == 0;
+  static constexpr bool paired = sizeof(T) == 2 && N % 2 == 0 && !same_type<T, Whole<short>>;
   select_type<paired, unsigned, T> words[paired ? N / 2 : N];
 
   // `address` must be a multiple of the pack's size, or of 16 if that is less.
@@ -103,14 +104,14 @@ template <class T, int N = pack_size<T>> struct alignas(N * sizeof(T) < 16 ? N *
     if constexpr (same_type<T, U>) {
       return *this;
     } else {
-      real_of<T> values[N];
+      decltype((*this)[0]) values[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = (*this)[i];
       return Pack<U, N>::of(values);
     }
   }
 
-  OPKIT_INLINE real_of<T> operator[](int i) const {
+  OPKIT_INLINE auto operator[](int i) const {
     if constexpr (paired) return widen_pair<T>(words[i / 2], i % 2);
     else return widen(words[i]);
   }

@@ -38,7 +38,11 @@ template <class Pass> OPKIT_INLINE void run(const Call<Pass>& call) {
     opkit::rowwise::finish_columns<S>(slots, layout);                                     \
   }
 
-#define OPKIT_ROWWISE(Op, forward, backward)                  \
-  OPKIT_ROWWISE_ENTRY(forward, opkit::rowwise::Forward<Op>)   \
+#define OPKIT_ROWWISE_BACKWARD(Op, backward)                  \
   OPKIT_ROWWISE_ENTRY(backward, opkit::rowwise::Backward<Op>) \
   OPKIT_ROWWISE_COLUMNS(backward##_columns, opkit::config::column_gradients)
+
+// The backward symbol follows, where the op has a gradient.
+#define OPKIT_ROWWISE(Op, forward, ...)                     \
+  OPKIT_ROWWISE_ENTRY(forward, opkit::rowwise::Forward<Op>) \
+  OPKIT_IF_BACKWARD(OPKIT_ROWWISE_BACKWARD(Op, __VA_ARGS__))

@@ -12,12 +12,13 @@ template <int K> struct Dense {
 };
 
 template <class Map, int K>
-OPKIT_INLINE void dense(const Slots<K>& slots, const config::Scalars& scalars, const Dense<K>& layout) {
+OPKIT_INLINE void dense(const Slots<K>& slots, const config::Scalars& scalars, const Dense<K>& layout,
+                        unsigned block = blockIdx.x) {
   using Real = config::Real;
   constexpr int R = Map::reads, W = Map::writes, V = pack_width, U = config::dense_packs;
-  const auto operand = [&](int k) { return Operand{slots.slot[k], layout.kind[k]}; };
+  const auto operand = [&](int k) { return Operand{slots.slot[k], layout.kind[k], Map::role(k)}; };
   const int64 whole = layout.count / V * V;
-  const int64 first = (int64(blockIdx.x) * U * config::dense_threads + threadIdx.x) * V;
+  const int64 first = (int64(block) * U * config::dense_threads + threadIdx.x) * V;
 
   // All loads start before the first is used: bytes in flight are what hides the memory's latency.
   Pack<Stored, V> packs[U][R] = {};
@@ -39,6 +40,7 @@ OPKIT_INLINE void dense(const Slots<K>& slots, const config::Scalars& scalars, c
       const bool immediate = config::tensors > 1 && layout.kind[r] == Kind::immediate;
 #pragma unroll
       for (int i = 0; i < V; ++i) in[r][i] = immediate ? Real(slots.slot[r].value) : packs[u][r][i];
+      if (operand(r).is_worked_out()) operand(r).work_out(at, 1, in[r]);
     }
     Map::apply(scalars, in, out);
 #pragma unroll
@@ -47,7 +49,7 @@ OPKIT_INLINE void dense(const Slots<K>& slots, const config::Scalars& scalars, c
   }
 
   const int64 tail = whole + threadIdx.x;
-  if (blockIdx.x == 0 && tail < layout.count) {
+  if (block == 0 && tail < layout.count) {
     Real in[R][1], out[W][1];
 #pragma unroll
     for (int r = 0; r < R; ++r) in[r][0] = operand(r).load(tail);

@@ -18,6 +18,7 @@ OPKIT_INLINE Partials<1> listed(config::Real one) { return {{one}}; }
 template <class Op> struct Outputs {
   static constexpr int reads = config::inputs, writes = config::outputs, slots = reads + writes;
   static constexpr bool sums = false;
+  OPKIT_INLINE static Role role(int k) { return config::forward_role(k); }
 
   template <int V>
   OPKIT_INLINE static void apply(const config::Scalars& scalars, const config::Real (&in)[reads][V],
@@ -26,7 +27,8 @@ template <class Op> struct Outputs {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       const auto results = listed(call<0>(f, scalars, in, i));
-      static_assert(sizeof(results) == sizeof(Partials<writes>), "f must return one value for each output");
+      static_assert(sizeof(results) == sizeof(Partials<writes>),
+                    "f must return one value for each output, and then for each mutated input");
 #pragma unroll
       for (int w = 0; w < writes; ++w) out[w][i] = results.of[w];
     }
@@ -34,8 +36,9 @@ template <class Op> struct Outputs {
 };
 
 template <class Op> struct Gradients {
-  static constexpr int reads = config::outputs + config::saved, writes = config::inputs, slots = reads + writes;
+  static constexpr int reads = config::incoming + config::saved, writes = config::variables, slots = reads + writes;
   static constexpr bool sums = config::inputs > 1;
+  OPKIT_INLINE static Role role(int k) { return config::backward_role(k); }
 
   template <int V>
   OPKIT_INLINE static void apply(const config::Scalars& scalars, const config::Real (&in)[reads][V],
@@ -45,7 +48,7 @@ template <class Op> struct Gradients {
     for (int i = 0; i < V; ++i) {
       const auto results = listed(call<0>(backward, scalars, in, i));
       static_assert(sizeof(results) == sizeof(Partials<writes>),
-                    "backward must return one gradient for each tensor input");
+                    "backward must return one gradient for each tensor input that is no constant");
 #pragma unroll
       for (int w = 0; w < writes; ++w) out[w][i] = results.of[w];
     }
@@ -56,6 +59,11 @@ template <class Op> struct Gradients {
 }  // namespace opkit
 
 #undef OPKIT_ELEMENTWISE
-#define OPKIT_ELEMENTWISE(Op, forward, backward)                   \
-  OPKIT_ELEMENTWISE_PASS(forward, opkit::elementwise::Outputs<Op>) \
-  OPKIT_ELEMENTWISE_PASS(backward, opkit::elementwise::Gradients<Op>)
+#define OPKIT_ELEMENTWISE(Op, forward, ...)                                \
+  OPKIT_ELEMENTWISE_PASS(forward, opkit::elementwise::Outputs<Op>)         \
+  OPKIT_ELEMENTWISE_LISTS(forward##_lists, opkit::elementwise::Outputs<Op>) \
+  OPKIT_IF_BACKWARD(OPKIT_ELEMENTWISE_PASS(__VA_ARGS__, opkit::elementwise::Gradients<Op>))
+
+#ifndef OPKIT_ELEMENTWISE_LISTS  // see lists.cuh
+#define OPKIT_ELEMENTWISE_LISTS(symbol, Map)
+#endif

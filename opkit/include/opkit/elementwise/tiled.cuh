@@ -31,6 +31,7 @@ template <class Map, bool Packed> struct Tile {
   struct Loaded {
     Pack<Stored, V> pack;
     Stored values[Packed ? 1 : V];
+    int64 offset;  // of one that is worked out
   };
 
   const Slots<K>& slots;
@@ -71,7 +72,7 @@ template <class Map, bool Packed> struct Tile {
     return room <= 0 ? 0 : int(min((room + stride - 1) >> (__ffs(stride) - 1), int64(most)));
   }
 
-  OPKIT_INLINE Operand operand(int k) const { return {slots.slot[k], layout.kind[k]}; }
+  OPKIT_INLINE Operand operand(int k) const { return {slots.slot[k], layout.kind[k], Map::role(k)}; }
   OPKIT_INLINE bool is_immediate(int k) const { return config::tensors > 1 && layout.kind[k] == Kind::immediate; }
   OPKIT_INLINE void next_row(int k) { offset[k] += blockDim.y * layout.stride[k][1]; }
 
@@ -93,7 +94,9 @@ template <class Map, bool Packed> struct Tile {
   }
 
   OPKIT_INLINE void load(int k, Loaded& loaded) {
-    if constexpr (Packed) {
+    if (operand(k).is_worked_out()) {
+      loaded.offset = offset[k];
+    } else if constexpr (Packed) {
       if (layout.stride[k][0] == 0) loaded.values[0] = operand(k).load_stored(offset[k]);
       else loaded.pack = operand(k).load_pack(offset[k]);
     } else {
@@ -103,6 +106,7 @@ template <class Map, bool Packed> struct Tile {
   }
 
   OPKIT_INLINE void unpack(int k, const Loaded& loaded, Real (&values)[V]) const {
+    if (operand(k).is_worked_out()) return operand(k).work_out(loaded.offset, spacing * layout.stride[k][0], values);
     const bool constant = Packed ? layout.stride[k][0] == 0 : is_immediate(k);
     const Real value = is_immediate(k) ? Real(slots.slot[k].value) : widen(loaded.values[0]);
 #pragma unroll
@@ -119,7 +123,8 @@ template <class Map, bool Packed> struct Tile {
   }
 
   template <class Visit> OPKIT_INLINE void each_column(int k, Visit visit) const {
-    const int64 step = k >= Map::reads ? spacing : spacing * layout.stride[k][0];  // what is written is dense
+    const bool dense = k >= Map::reads && !config::mutates;  // as every new tensor is
+    const int64 step = dense ? spacing : spacing * layout.stride[k][0];
     int64 at = offset[k];
 #pragma unroll
     for (int i = 0; i < V; ++i, at += step)

@@ -51,7 +51,9 @@ template <class Pass> struct Across {
     Real in[reads + !reads];
 #pragma unroll
     for (int k = 0; k < reads; ++k) {
-      if (k < R) in[k] = widen(loaded.rows[i][k < R ? k : 0]);
+      if (call.operand(k).is_worked_out())
+        in[k] = call.operand(k).load(offset[k] + column * call.layout.column_stride[k]);
+      else if (k < R) in[k] = widen(loaded.rows[i][k < R ? k : 0]);
       else if (Pass::may_be_absent(k) && call.layout.kind[k] == Kind::immediate) in[k] = Pass::when_absent(k);
       else in[k] = widen(call.columns(k)[column]);
     }

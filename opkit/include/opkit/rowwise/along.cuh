@@ -137,9 +137,11 @@ template <class Pass, bool Held> struct Along {
         Real in[V][reads + !reads];
 #pragma unroll
         for (int k = 0; k < reads; ++k) {
-          const auto values = k < R           ? packs[p][k < R ? k : 0].template as<Real>()
-                              : keeps_columns ? columns[keeps_columns ? p : 0][k < R ? 0 : k - R]
-                                              : load_columns(k, place, mask);
+          auto values = k < R           ? packs[p][k < R ? k : 0].template as<Real>()
+                        : keeps_columns ? columns[keeps_columns ? p : 0][k < R ? 0 : k - R]
+                                        : load_columns(k, place, mask);
+          if (call.operand(k).is_worked_out())
+            call.operand(k).work_out(offset[k] + place * stride(k), stride(k), values.words);
 #pragma unroll
           for (int i = 0; i < V; ++i) in[i][k] = values[i];
         }

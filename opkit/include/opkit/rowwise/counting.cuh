@@ -7,7 +7,7 @@
 namespace opkit::rowwise {
 
 // Has the methods of Row. Its results come from memory, so that the compiler cannot decide a condition on one.
-struct CountingRow {
+template <class Pass> struct CountingRow {
   const Real* unknown;
   int reductions = 0;
 
@@ -20,6 +20,7 @@ struct CountingRow {
   template <class F> OPKIT_INLINE Moments moments(F) { return reduce<Moments>(); }
   template <class F> OPKIT_INLINE Exponentials exponentials(F) { return reduce<Exponentials>(); }
   template <class F> OPKIT_INLINE void each(F) {}
+  OPKIT_INLINE auto at(int64 column) const { return Pass::Element::of(unknown, column); }
   OPKIT_INLINE Real rounded(Real x) const { return x; }
 
   template <class Result> OPKIT_INLINE Result reduce() {
@@ -35,7 +36,7 @@ template <int Backward, int Candidate> OPKIT_INLINE void announce(int reductions
 
 template <class Pass> OPKIT_INLINE void count(const void* values, const Real* unknown) {
   auto own = *static_cast<const typename Pass::Values*>(values);
-  CountingRow row{unknown};
+  CountingRow<Pass> row{unknown};
   Pass::apply(row, own);
   announce<Pass::backward, config::most_counted>(row.reductions);
 }
@@ -48,6 +49,6 @@ template <class Pass> OPKIT_INLINE void count(const void* values, const Real* un
   }
 
 #undef OPKIT_ROWWISE
-#define OPKIT_ROWWISE(Op, forward, backward)                \
+#define OPKIT_ROWWISE(Op, forward, ...)                     \
   OPKIT_ROWWISE_PROBE(forward, opkit::rowwise::Forward<Op>) \
-  OPKIT_ROWWISE_PROBE(backward, opkit::rowwise::Backward<Op>)
+  OPKIT_IF_BACKWARD(OPKIT_ROWWISE_PROBE(__VA_ARGS__, opkit::rowwise::Backward<Op>))

@@ -31,7 +31,7 @@ template <class Pass> struct Call {
   Real* scratch;
   int stage;
 
-  OPKIT_INLINE Operand operand(int k) const { return {slots.slot[k], layout.kind[k]}; }
+  OPKIT_INLINE Operand operand(int k) const { return {slots.slot[k], layout.kind[k], Pass::role(k)}; }
 
   OPKIT_INLINE void locate(int64 row, int64 (&offset)[K]) const {
 #pragma unroll
@@ -124,6 +124,23 @@ template <class Pass, class Loop> class Row {
   // Calls f(element) for each column, and stores what it sets.
   template <class F> OPKIT_INLINE void each(F f) {
     if (finishing()) loop_.each(f);
+  }
+
+  // The element in one column, read straight from memory: this is no reduction. Outside the row it holds zeros.
+  OPKIT_INLINE auto at(int64 column) const {
+    constexpr int R = Pass::row_reads, reads = R + Pass::column_reads;
+    Real in[reads + !reads] = {};
+    if (loop_.live && column >= 0 && column < call_.layout.width) {
+      int64 offset[Pass::slots];
+      call_.locate(loop_.row, offset);
+#pragma unroll
+      for (int k = 0; k < reads; ++k) {
+        const bool is_loaded = k < R || call_.layout.kind[k] == Kind::immediate;
+        in[k] = is_loaded ? call_.operand(k).load(offset[k] + column * call_.layout.column_stride[k])
+                          : widen(call_.columns(k)[column]);
+      }
+    }
+    return Pass::Element::of(in, column);
   }
 
   // To the dtype of the op's outputs.

@@ -1,0 +1,2 @@
+PTX = "adamw_step"
+FORWARD = "adamw_step_forward"

@@ -1,0 +1,3 @@
+PTX = "cross_entropy"
+FORWARD = "cross_entropy_forward"
+BACKWARD = "cross_entropy_backward"

@@ -1,0 +1,3 @@
+PTX = "dropout_add"
+FORWARD = "dropout_add_forward"
+BACKWARD = "dropout_add_backward"
