@@ -1,15 +1,20 @@
 # Each target runs in the first Python that has what it needs: $PYTHON, python3 or .venv. Failing that it makes .venv.
 with_python = python="$$(python3 scripts/find_python.py $(1))" && "$$python"
 
-.PHONY: demo test lint dist check-install test-wheel
+.PHONY: demo test test-slow lint dist check-install test-wheel
 
 demo: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 demo:
 	@$(call with_python,demo) examples/demo.py
 
+pytest = $(call with_python,test) -m pytest --numprocesses=logical --maxprocesses=8 --dist=loadgroup
+
 # For example: make test ARGS="-k gelu -x"
 test:
-	@$(call with_python,test) -m pytest --numprocesses=logical --maxprocesses=8 --dist=loadgroup $(ARGS)
+	@$(pytest) -m "not slow" $(ARGS)
+
+test-slow:
+	@$(pytest) -m slow $(ARGS)
 
 lint:
 	@$(call with_python,dev) -m ruff check . && "$$python" -m ruff format --check . && "$$python" -m mypy

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -23,9 +24,23 @@ collect_garbage_rarely()
 COPIED_OPS = {"attend": "samples", "indexing": "samples", "scored": "scored", "copies": "hopper", "copy": "fused"}
 
 
-def is_slow(item):
+# On the emulator each of these compiles several generated ops.
+DEEP_TRANSFORMS = re.compile(r"third_order|hessian|backward3|(jvp|jacfwd|jacrev)_(jvp|jac)|forward_over_backward")
+LARGE_OPS = ("triangle", "attention")
+
+
+def is_slow_by_kind(item):
+    """Tests that are made from tables, and so carry no mark of their own."""
     if item.path.name == "mod.py":
-        return item.path.parent.name.startswith(("triangle", "attention"))
+        name = item.path.parent.name
+        grows_inputs = item.name == "sanitized-coverage" and not name.startswith("_template")
+        return grows_inputs or (name.startswith(LARGE_OPS) and item.name.startswith(("sanitized", "emulator")))
+    return "emulator" in item.name and DEEP_TRANSFORMS.search(item.name)
+
+
+def starts_first(item):
+    if item.path.name == "mod.py":
+        return item.path.parent.name.startswith(LARGE_OPS)
     return item.get_closest_marker("slow") and not item.get_closest_marker("xdist_group")
 
 
@@ -35,12 +50,14 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
+    for item in filter(is_slow_by_kind, items):
+        item.add_marker(pytest.mark.slow)
     if hasattr(config, "workerinput"):
         for item in items:
             if groups := [COPIED_OPS[name] for name in getattr(item, "fixturenames", ()) if name in COPIED_OPS]:
                 item.add_marker(pytest.mark.xdist_group(groups[0]))
         # A slow test or a group that came last would leave the other processes idle.
-        items.sort(key=lambda item: (not is_slow(item), not item.get_closest_marker("xdist_group")))
+        items.sort(key=lambda item: (not starts_first(item), not item.get_closest_marker("xdist_group")))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

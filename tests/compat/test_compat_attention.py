@@ -56,6 +56,7 @@ CONVENTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONVENTIONS)
 def test_eager_and_compiled(name, device):
     torch.compiler.reset()

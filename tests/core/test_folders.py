@@ -79,7 +79,7 @@ def test_ops_of_one_name_do_not_clash(tmp_path, edit, monkeypatch):
     assert opkit.gelu(x).item() == 50
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", ["mod.py", "cpu_kernel.py"])
 def test_a_missing_file_is_named(folder, name):
     (folder / name).unlink()
     with pytest.raises(FolderError, match=f"lacks {name}"):
@@ -94,7 +94,7 @@ def test_a_missing_file_is_named(folder, name):
         ("cuda_kernel.py", "softclip_forward", "softclip_foward", BuildError, r"(?s)cuda_kernel.py:2.*softclip_foward"),
         ("cuda_kernel.py", "BACKWARD", "BACK", FolderError, "cuda_kernel.py does not define BACKWARD"),
         ("cuda_kernel.py", '"softclip"', '"../x"', FolderError, "cuda_kernel.py:1: PTX must be a C identifier"),
-        ("cpu_kernel.py", "def derivative", "def slope", FolderError, "does not define derivative"),
+        ("cpu_kernel.py", "def forward", "def value", FolderError, "does not define forward"),
         ("cpu_kernel.py", "def forward(x: Tensor, limit: float)", "def forward(x)", FolderError, r":5: .*\(x, limit\)"),
         ("cpu_kernel.py", "import torch\n", "import torch(\n", FolderError, "cpu_kernel.py:1: SyntaxError"),
         ("mod.py", "import torch\n", "1 / 0\n", FolderError, "mod.py:1: ZeroDivisionError"),

@@ -86,6 +86,6 @@ def test_a_formula_that_cannot_be_traced_keeps_its_higher_orders_and_the_check_s
 
 
 def test_a_trace_that_differs_from_its_formula_is_caught(folder, edit):
-    edit(folder / "cpu_kernel.py", "return limit *", "return (limit if isinstance(limit, float) else 1) *")
+    edit(folder / "cpu_kernel.py", "return limit *", "return (limit if type(limit) is float else 1) *")
     with pytest.raises(Failure, match="should be"):
         rerun(folder, "traced", "reference")

@@ -56,6 +56,7 @@ def build(name, integer, real):
     return module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
 def test_eager_compiled_and_exported(name):

@@ -100,6 +100,7 @@ def by_torch_func(call, *tensors):
     return torch.func.grad_and_value(lambda tensors: loss(call(*tensors)))(tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [value_and_gradients, second_gradients, by_torch_func])
 @pytest.mark.parametrize("case", CASES)
 def test_a_graph_is_right_at_other_sizes(case, way):

@@ -19,9 +19,11 @@ def run_check(folder, backend, name):
     check.run(folder, backend, Effort(), lambda case: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["reference", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_op_with_integers_in_and_out_passes(backend, scored):
-    names = [check.name for check in CHECKS if backend in check.backends and check.name not in ("own", "huge")]
+    skipped = "own", "huge", "traced"  # a formula with integers is not traced
+    names = [check.name for check in CHECKS if backend in check.backends and check.name not in skipped]
     assert {"forward", "backward", "memory"} < set(names)
     for name in names:
         run_check(scored, backend, name)

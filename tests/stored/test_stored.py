@@ -14,6 +14,7 @@ from opkit.core.discovery import open_folder
 HERE = Path(__file__).parent
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="torch cannot read a later torch's programs")
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_exported_program_loads_in_a_new_process(run_python, place):
@@ -34,6 +35,7 @@ def test_an_exported_program_loads_in_a_new_process(run_python, place):
     assert run_python(code, HERE, place).strip() == str(place == "cuda")
 
 
+@pytest.mark.slow
 def test_a_program_saved_now_loads_in_a_new_process(run_python, tmp_path):
     model, x = (
         torch.nn.Sequential(opkit.nn.PairBlock(4, 2, 2, 2, 1), opkit.nn.GPTBlock(4, 2, 0, 0, 3)),

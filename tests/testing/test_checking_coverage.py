@@ -89,6 +89,7 @@ FAULTS = {
 # fmt: on
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_fault_is_caught(fault, tmp_path):
     check, edits, words = FAULTS[fault]

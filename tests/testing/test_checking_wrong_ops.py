@@ -231,6 +231,7 @@ def faults():
     return [(*where, name, *fault) for where, named in WRONG_OPS.items() for name, fault in named.items()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RIGHT_OPS)
 def test_the_right_op_passes(kind, tmp_path):
     folder = open_folder(write_op(tmp_path, kind))
@@ -238,6 +239,7 @@ def test_the_right_op_passes(kind, tmp_path):
         run_check(folder, backend, check)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", faults(), ids=lambda fault: "-".join(fault[:3]))
 def test_the_wrong_op_is_caught(fault, tmp_path, edit):
     backend, check, _, kind, (file, edits), words = fault
@@ -254,4 +256,5 @@ def test_the_wrong_op_is_caught(fault, tmp_path, edit):
 
 def test_every_check_that_needs_no_gpu_has_a_wrong_op():
     names = {check.name for check in CHECKS if {"reference", "emulator", "sanitized"} & set(check.backends)}
+    names.remove("traced")  # its wrong op is an element-wise one, in tests/core/test_higher_orders.py
     assert names == {check for _, check in WRONG_OPS} | {check for (_, check), *_ in FAULTS.values()}

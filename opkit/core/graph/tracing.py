@@ -39,6 +39,7 @@ def trace(function: Callable[..., Any], arguments: Sequence[Any], along_rows: bo
     return graph
 
 
+@torch.enable_grad()  # type: ignore[no-untyped-call]  # so that only the formula's own no_grad shows
 def _run(
     function: Callable[..., Any], arguments: Sequence[Any], tracing: Tracing, numbers: bool
 ) -> tuple[Graph, Tracing]:
@@ -49,8 +50,7 @@ def _run(
         for each in arguments
     ]
     try:
-        with torch.enable_grad():  # so that the formula's own no_grad shows
-            returned = function(*values)
+        returned = function(*values)
     except (Exception, Refusal) as error:
         raise FormulaError(_described(error, function)) from None
     is_tuple = isinstance(returned, tuple | list)
