@@ -53,6 +53,7 @@ def trace(
     return replace(graph, dtypes=tuple(a or b for a, b in zip(graph.dtypes, other.dtypes, strict=True)))
 
 
+@torch.enable_grad()  # type: ignore[no-untyped-call]  # so that only the formula's own no_grad shows
 def _run(
     function: Callable[..., Any], arguments: Sequence[Any], tracing: Tracing, numbers: bool
 ) -> tuple[Graph, Tracing]:
@@ -63,8 +64,7 @@ def _run(
         for each in arguments
     ]
     try:
-        with torch.enable_grad():  # so that the formula's own no_grad shows
-            returned = function(*values)
+        returned = function(*values)
     except (Exception, Refusal) as error:
         raise FormulaError(_described(error, function)) from None
     is_tuple = isinstance(returned, tuple | list)
