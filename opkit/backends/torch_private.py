@@ -84,6 +84,8 @@ _unpack_dual = private("_unpack_dual")
 _make_dual = private("_make_dual")
 _allow_single_level = private("_C._functorch.set_single_level_autograd_function_allowed")
 _single_level_allowed = private("_C._functorch.get_single_level_autograd_function_allowed")
+_allow_leaves = private("_C._functorch.set_inplace_requires_grad_allowed")
+_leaves_allowed = private("_C._functorch.get_inplace_requires_grad_allowed")
 _forward_grad_enabled = private("_C._is_fwd_grad_enabled")
 _with_forward_grad = private("autograd.forward_ad._set_fwd_grad_enabled")
 private("autograd.forward_ad._current_level")
@@ -289,6 +291,16 @@ def primal_and_tangent(tensor: Tensor | None, traced: bool = False) -> tuple[Any
         return tensor, None
     primal, tangent = _unpack_dual(tensor, 0)
     return (tensor, None) if tangent is None else (primal, tangent)
+
+
+def as_leaf(tensor: Tensor) -> Tensor:
+    """`requires_grad_()`, at the present level of torch.func if there is one."""
+    allowed = _leaves_allowed()
+    _allow_leaves(True)
+    try:
+        return tensor.requires_grad_()
+    finally:
+        _allow_leaves(allowed)
 
 
 def is_recomputing() -> bool:

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from opkit.backends.selection import Backend
-from opkit.backends.torch_private import primal_and_tangent
+from opkit.backends.torch_private import as_leaf, primal_and_tangent
 from opkit.core.binding.autograd import Passes, at_one_level, with_tangents
-from opkit.core.declare.declaration import Scalars, Tensors, Wanted, as_listed
+from opkit.core.declare.declaration import Scalars, Tensors, Wanted, as_listed, as_returned
 from opkit.core.declare.gradients import Saving
-from opkit.core.formula.pullback import pulled_back
 from opkit.core.runner import Runner
 from opkit.errors import UsageError
 
@@ -33,15 +32,15 @@ def transformed(
     wanted: Wanted = [None if move is None else (move.shape, move.dtype) for move in moves]
     outputs = dict(zip((f"grad_{name}" for name in op.outputs), results, strict=False))
     saved = Saving(op, primals, wanted).pick(primals, [*results, *[None] * (len(op.results) - len(results))])
-
-    def gradients(*seeds: Tensor) -> list[Tensor]:
-        grads = map(dict(zip(op.incoming, seeds, strict=True)).get, outputs)
-        return [each for each in formula.gradients([*grads, *saved], wanted, scalars) if each is not None]
-
     # Backward is linear in its incoming gradients, so its own backward by them is forward mode.
-    zeros = [torch.zeros_like(outputs[name]) for name in op.incoming]
-    found = pulled_back(gradients, zeros, [move for move in moves if move is not None])
-    return with_tangents(op, results, [zero if t is None else t for t, zero in zip(found, zeros, strict=True)])
+    seeds = {name: as_leaf(torch.zeros_like(outputs[name])) for name in op.incoming}
+    with torch.enable_grad():
+        gradients = formula.gradients([*map(seeds.get, outputs), *saved], wanted, scalars)
+        terms = [(t * move).sum() for t, move in zip(gradients, moves, strict=True) if t is not None and t.requires_grad]
+        if not terms:
+            return as_returned(results)
+        found = torch.autograd.grad(terms, list(seeds.values()), create_graph=True, materialize_grads=True)
+    return with_tangents(op, results, found)
 
 
 class ByFormula(torch.autograd.Function):

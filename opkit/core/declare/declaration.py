@@ -124,7 +124,7 @@ class Declaration:
 
     @cached_property
     def has_backward(self) -> bool:
-        return bool(self.incoming) and any(spec.differentiable for spec in self.tensors.values())
+        return bool(self.incoming and self.variables)
 
     @cached_property
     def directions(self) -> tuple[str, ...]:
@@ -132,8 +132,8 @@ class Declaration:
 
     @cached_property
     def variables(self) -> list[str]:
-        """The inputs for which a derivative returns a value."""
-        return [name for name, spec in self.tensors.items() if not spec.constant]
+        """The inputs that have a gradient."""
+        return [name for name, spec in self.tensors.items() if spec.differentiable]
 
     @cached_property
     def returned(self) -> list[str]:

@@ -50,7 +50,7 @@ class TensorSpec:
     broadcasts: bool
     like: str | None
     default: float | None = None  # what an optional input holds where it is absent
-    constant: bool = False  # it has no gradient, and no place among those that a derivative returns
+    constant: bool = False  # it has no gradient
     is_number: bool = False  # a caller may give a Python number for it
 
     @property
@@ -132,7 +132,7 @@ def shaped(
 
 
 def number(values: Reals | None = None) -> TensorSpec:
-    """In any family: a real constant that is a Python number or a 0-d tensor, which a CUDA graph reads at each replay."""
+    """In any family: a real constant, as a Python number or as a 0-d tensor that a CUDA graph reads anew."""
     return replace(shaped("", dtype=(torch.float32, torch.float64), values=values), constant=True, is_number=True)
 
 

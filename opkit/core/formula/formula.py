@@ -73,7 +73,7 @@ class Formula:
     def listed(self, what: str, returned: Any, names: Sequence[str]) -> Sequence[Any]:
         values = returned if isinstance(returned, (tuple, list)) else [returned]
         op = self._declaration
-        if what != "forward" and len(values) == len(op.variables):
+        if what != "forward" and len(values) == len(op.variables):  # it need not give None for the others
             return list(map(dict(zip(op.variables, values, strict=True)).get, op.tensors))
         if len(values) != len(names):
             each = "partial" if what == "derivative" else "value"

@@ -33,7 +33,7 @@ def function(name: str, op: Declaration, specs: Sequence[TensorSpec]) -> str:
 
 def preamble(op: Declaration) -> str:
     """What comes before the prelude."""
-    return f"#include <opkit/roles.cuh>\n#define OPKIT_IF_BACKWARD(...){' __VA_ARGS__' * op.has_backward}\n"
+    return f"#define OPKIT_HAS_BACKWARD {int(op.has_backward)}\n#include <opkit/roles.cuh>\n"
 
 
 def config(op: Declaration, specs: Iterable[TensorSpec]) -> str:

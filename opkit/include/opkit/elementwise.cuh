@@ -39,6 +39,7 @@ template <class Op> struct Forward {
   }
 };
 
+#if OPKIT_HAS_BACKWARD
 // Reads the incoming gradient, then what was saved.
 template <class Op> struct Backward {
   static constexpr int reads = 1 + config::saved, writes = config::variables, slots = reads + writes;
@@ -62,6 +63,7 @@ template <class Op> struct Backward {
     }
   }
 };
+#endif
 
 }  // namespace elementwise
 }  // namespace opkit

@@ -4,6 +4,12 @@
 #include <opkit/discrete.cuh>
 #include <opkit/dtypes.cuh>
 
+#if OPKIT_HAS_BACKWARD
+#define OPKIT_IF_BACKWARD(...) __VA_ARGS__
+#else
+#define OPKIT_IF_BACKWARD(...)
+#endif
+
 namespace opkit {
 
 enum class Role {

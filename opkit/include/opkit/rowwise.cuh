@@ -13,9 +13,11 @@ template <class Op> struct Forward : config::Forward {
   template <class Row> OPKIT_INLINE static void apply(Row& row, Values& values) { Op::forward(row, values); }
 };
 
+#if OPKIT_HAS_BACKWARD
 template <class Op> struct Backward : config::Backward {
   template <class Row> OPKIT_INLINE static void apply(Row& row, Values& values) { Op::backward(row, values); }
 };
+#endif
 
 template <class Pass> OPKIT_INLINE void run(const Call<Pass>& call) {
   if constexpr (!config::across) Along<Pass, config::held>::run(call);

@@ -35,6 +35,7 @@ template <class Op> struct Outputs {
   }
 };
 
+#if OPKIT_HAS_BACKWARD
 template <class Op> struct Gradients {
   static constexpr int reads = config::incoming + config::saved, writes = config::variables, slots = reads + writes;
   static constexpr bool sums = config::inputs > 1;
@@ -54,6 +55,7 @@ template <class Op> struct Gradients {
     }
   }
 };
+#endif
 
 }  // namespace elementwise
 }  // namespace opkit
