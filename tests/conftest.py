@@ -22,6 +22,7 @@ collect_garbage_rarely()
 
 # Each copies ops into a folder of its process, so every process that uses one builds the kernels anew.
 COPIED_OPS = {"attend": "samples", "indexing": "samples", "scored": "scored", "copies": "hopper", "copy": "fused"}
+COPIED_OPS["sample"] = "effects"
 
 
 # On the emulator each of these compiles several generated ops.

@@ -36,9 +36,9 @@ class Mismatch(Exception):
 
 def _distance(value: Tensor, truth: Tensor) -> Tensor:
     """0 between like infinities or NaNs, and infinite between unlike ones."""
-    value = value.detach().double()
+    value, truth = value.detach().double(), truth.double()
     same = (value == truth) | (value.isnan() & truth.isnan())
-    return (value - truth.double()).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+    return (value - truth).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
 
 def hold_to_formula(

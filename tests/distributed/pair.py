@@ -68,6 +68,46 @@ def build_on_an_empty_cache(mesh, cache):
 
 
 @case
+def random_inputs(mesh):
+    def dropped(placement, **options):
+        x = spread(torch.ones(5, 64), mesh, placement).requires_grad_()
+        with torch.random.fork_rng():
+            torch.manual_seed(dist.get_rank())  # the processes need not share a seed
+            y = opkit.dropout_add(x, torch.zeros(()), **options)
+        assert y.placements == (placement,)
+        assert torch.equal(torch.autograd.grad(y, x, torch.ones_like(y))[0].full_tensor(), y.full_tensor())
+        first_rows = [torch.empty(64), torch.empty(64)]
+        dist.all_gather(first_rows, y.to_local()[0].detach())
+        return torch.equal(*first_rows)
+
+    assert dropped(R) and not dropped(S0) and dropped(S0, shared_dims=0)
+
+
+@case
+def mutation(mesh):
+    plain = [randn(5, 4), randn(5, 4), torch.zeros(5, 4), torch.zeros(5, 4)]
+    param, grad, *states = (spread(t.clone(), mesh, R if t is plain[1] else S0) for t in plain)
+    version = param._version
+    opkit.adamw_step([param], [grad], *([state] for state in states), 1)
+    opkit.adamw_step(*plain, 1)
+    assert_same([param, *states], [plain[0], *plain[2:]])
+    assert param._version > version
+    with pytest.raises(InputError, match="it writes to exp_avgs, so that must be a DTensor placed as"):
+        opkit.adamw_step(param, grad, spread(plain[2], mesh, S1), states[1], 2)
+
+
+@case
+def training_ops(mesh):
+    x, angles = doubles(5, 3, 8), doubles(3, 4)
+    cos, sin = (spread(t, mesh, R) for t in (angles.cos(), angles.sin()))
+    turned = opkit.rope(spread(x, mesh, S0), cos, sin)
+    assert turned.placements == (S0,)
+    assert_same([turned], [opkit.rope(x, angles.cos(), angles.sin())])
+    assert_same(opkit.quantize(spread(x, mesh, S1), torch.int8), opkit.quantize(x, torch.int8))
+    agree(opkit.cross_entropy, mesh, (doubles(5, 3), S0), (torch.tensor([0, 2, -100, 1, 1]), S0), gives=None)
+
+
+@case
 def elementwise(mesh):
     check = partial(agree, opkit.swiglu, mesh, order=2)
     x, y = doubles(2, 5, 6)

@@ -36,10 +36,11 @@ def transformed(
     seeds = {name: as_leaf(torch.zeros_like(outputs[name])) for name in op.incoming}
     with torch.enable_grad():
         gradients = formula.gradients([*map(seeds.get, outputs), *saved], wanted, scalars)
-        terms = [(t * move).sum() for t, move in zip(gradients, moves, strict=True) if t is not None and t.requires_grad]
-        if not terms:
-            return as_returned(results)
-        found = torch.autograd.grad(terms, list(seeds.values()), create_graph=True, materialize_grads=True)
+    used = [(t, move) for t, move in zip(gradients, moves, strict=True) if t is not None and t.requires_grad]
+    if not used:
+        return as_returned(results)
+    roots, weights = zip(*used, strict=True)
+    found = torch.autograd.grad(roots, list(seeds.values()), weights, create_graph=True, materialize_grads=True)
     return with_tangents(op, results, found)
 
 

@@ -116,7 +116,7 @@ class Lists:
         writes, steps = self._plans.get(key) or self._plans.keep(key, self._plan(BACKENDS[args[-1]], tensors, scalars))
         if above_autograd:
             writes.refuse_gradients(tensors)
-        if any(t.dtype != torch.float64 for t in tensors[list(op.written.values())[0] :: self._count]):
+        if any(t.dtype != torch.float64 for t in tensors[min(op.written.values()) :: self._count]):
             op.runtime_scalars(scalars, torch.float32)  # it refuses what a later launch would
         writes.guarded(lambda tensors: [step(tensors, scalars) for step in steps], tensors)
 
@@ -129,7 +129,7 @@ class Lists:
             device, start = backend.kernel_device(op.name, frame.device), index * count
             entry = tensors[start : start + count]
             alone = device and not debugging.on and Launch(op.planner, "FORWARD", device, frame, entry, scalars)
-            if alone and alone.is_dense:
+            if alone and (alone.is_dense or size == 1):
                 groups.setdefault((device, alone.precision, tuple(alone.kinds)), []).append((start, size))
             else:
                 steps.append(self._alone(backend, start))
