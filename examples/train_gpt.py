@@ -1,10 +1,11 @@
-"""Train a small character model with opkit's blocks and with plain torch's, from one seed, and plot both losses."""
+"""Train a small character model with opkit's parts and with plain torch's, from one seed, and plot both losses."""
 
 import argparse
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,29 +19,50 @@ WIDTH, HEADS, LAYERS, CONTEXT, BATCH = 64, 4, 2, 64, 16
 DROPOUT, LEARNING_RATE = 0.1, 3e-3
 
 
+class Parts(NamedTuple):
+    block: Callable[..., nn.Module]
+    rope: Callable[[Tensor, Tensor, Tensor], Tensor]
+    loss: Callable[[Tensor, Tensor], Tensor]
+    optimizer: Callable[..., torch.optim.Optimizer]
+
+
+def plain_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), -1)
+
+
+PLAIN = Parts(PlainGPTBlock, plain_rope, F.cross_entropy, torch.optim.AdamW)
+OPKIT = Parts(opkit.nn.GPTBlock, opkit.rope, opkit.cross_entropy, opkit.optim.AdamW)
+
+
 class CharacterModel(nn.Module):
-    def __init__(self, vocabulary: int, block: Callable[..., nn.Module]) -> None:
+    """A character's embedding is turned by its position."""
+
+    angles: Tensor
+
+    def __init__(self, vocabulary: int, parts: Parts) -> None:
         super().__init__()
-        self.characters = nn.Embedding(vocabulary, WIDTH)
-        self.positions = nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.Sequential(*(block(WIDTH, HEADS, DROPOUT, DROPOUT, CONTEXT) for _ in range(LAYERS)))
+        self.characters, self.rope = nn.Embedding(vocabulary, WIDTH), parts.rope
+        self.register_buffer("angles", torch.arange(CONTEXT)[:, None] * torch.logspace(0, -4, WIDTH // 2))
+        self.blocks = nn.Sequential(*(parts.block(WIDTH, HEADS, DROPOUT, DROPOUT, CONTEXT) for _ in range(LAYERS)))
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, vocabulary))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.blocks(self.characters(tokens) + self.positions.weight))
+        turned = self.rope(self.characters(tokens), self.angles.cos(), self.angles.sin())
+        logits: Tensor = self.head(self.blocks(turned))
         return logits
 
 
-def train(block: Callable[..., nn.Module], text: str, steps: int, device: str, seed: int = 0) -> Iterator[float]:
+def train(parts: Parts, text: str, steps: int, device: str, seed: int = 0) -> Iterator[float]:
     """The loss of each step. The seed decides the weights, the batches and what is dropped."""
     codes = {character: code for code, character in enumerate(sorted(set(text)))}
     windows = torch.tensor([codes[character] for character in text], device=device).unfold(0, CONTEXT + 1, 1)
     torch.manual_seed(seed)
-    model = CharacterModel(len(codes), block).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
+    model = CharacterModel(len(codes), parts).to(device)
+    optimizer = parts.optimizer(model.parameters(), LEARNING_RATE)
     for _ in range(steps):
         batch = windows[torch.randint(len(windows), (BATCH,), device=device)]
-        loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        loss = parts.loss(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -86,8 +108,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     curves = {
-        name: list(track(train(block, text, args.steps, device, args.seed), f"{name:11}", total=args.steps))
-        for name, block in {"plain torch": PlainGPTBlock, "opkit": opkit.nn.GPTBlock}.items()
+        name: list(track(train(parts, text, args.steps, device, args.seed), f"{name:11}", total=args.steps))
+        for name, parts in {"plain torch": PLAIN, "opkit": OPKIT}.items()
     }
     for name, losses in curves.items():
         print(f"{name}: loss {losses[0]:.4f} -> {losses[-1]:.4f}")

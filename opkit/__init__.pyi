@@ -4,6 +4,7 @@
 # fmt: off
 from opkit.errors import OpkitError as OpkitError
 from opkit.ops.abs.mod import abs as abs
+from opkit.ops.adamw_step.mod import adamw_step as adamw_step
 from opkit.ops.add.mod import add as add
 from opkit.ops.add_bias.mod import add_bias as add_bias
 from opkit.ops.add_bias_layer_norm.mod import add_bias_layer_norm as add_bias_layer_norm
@@ -16,8 +17,10 @@ from opkit.ops.bias_gelu.mod import bias_gelu as bias_gelu
 from opkit.ops.clamp.mod import clamp as clamp
 from opkit import compat as compat
 from opkit.ops.cos.mod import cos as cos
+from opkit.ops.cross_entropy.mod import cross_entropy as cross_entropy
 from opkit.backends.debugging import debug as debug
 from opkit.ops.div.mod import div as div
+from opkit.ops.dropout_add.mod import dropout_add as dropout_add
 from opkit.ops.exp.mod import exp as exp
 from opkit.core.fuse import fuse as fuse
 from opkit.ops.gather_messages.mod import gather_messages as gather_messages
@@ -40,10 +43,12 @@ from opkit import nn as nn
 from opkit.ops.pass_messages.mod import pass_messages as pass_messages
 from opkit.ops.pow.mod import pow as pow
 from opkit.ops.prelu.mod import prelu as prelu
+from opkit.ops.quantize.mod import quantize as quantize
 from opkit.ops.reciprocal.mod import reciprocal as reciprocal
 from opkit.core.discovery import register_all as register_all
 from opkit.ops.relu.mod import relu as relu
 from opkit.ops.rms_norm.mod import rms_norm as rms_norm
+from opkit.ops.rope.mod import rope as rope
 from opkit.ops.rounded_div.mod import rounded_div as rounded_div
 from opkit.ops.sigmoid.mod import sigmoid as sigmoid
 from opkit.ops.sigmoid_gate.mod import sigmoid_gate as sigmoid_gate

@@ -44,7 +44,7 @@ class AdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise UsageError("AdamW: a CUDA graph would repeat one step number; call opkit.adamw_step with a tensor")
         with torch.enable_grad():
             loss = closure() if closure else None

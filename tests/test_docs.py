@@ -96,9 +96,23 @@ def has_scripts(page):
     return any(is_script(*block) for block in code_blocks(page.read_text()))
 
 
-# The first two pages' scripts run above. Those of shipping.md need its package installed, which tests/shipping does.
+@pytest.mark.slow
+def test_the_recipes_for_effects(empty_folder):
+    text = (ROOT / "docs/effects.md").read_text()
+    files = list(map(Path, re.findall(r"^# (\w+/\w+\.py)$", text, re.M)))
+    for file in files:
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+    follow(text)
+    folders = [f"./{file.parent}" for file in files if file.name == "mod.py"]
+    assert len(folders) > 4 and main(["check", "--backend", "reference", "--backend", "emulator", *folders]) == 0
+
+
+# The first three pages' scripts run above. Those of shipping.md need its package installed, which tests/shipping does.
 SCRIPTED = [
-    page for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in ("guide", "existing-kernels", "shipping")
+    page
+    for page in sorted(ROOT.glob("docs/*.md"))
+    if page.stem not in ("guide", "existing-kernels", "effects", "shipping")
 ]
 
 

@@ -86,7 +86,7 @@ class Fused:
         self._names = tuple(self.parameters)
         self._in_order = binder_of(function)
         self._serial = str(next(_serials))  # Dynamo would make a symbol of a number that changes
-        self.variants: dict[tuple[Kind | int, ...], Variant] = {}
+        self.variants: dict[tuple[Any, ...], Variant] = {}  # by the kinds, which the masks follow
         _fused[self._serial] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +113,8 @@ class Fused:
         if isinstance(value, _NUMBERS):
             return "number"
         raise InputTypeError(
-            f"{self.name}: an argument must be a tensor, number, bool, string, dtype or None, not {type(value).__name__}"
+            f"{self.name}: an argument must be a tensor, number, bool, string, dtype or None, "
+            f"not {type(value).__name__}"
         )
 
     def _with_float_masks(self, given: list[Any], masks: Masks) -> list[Any]:

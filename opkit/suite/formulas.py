@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +43,7 @@ def _order_rows(
 
 
 def higher_orders(shape: tuple[int, int] = SHAPE) -> list[Workload]:
-    norm = {"normalized_shape": shape[-1:]}
+    norm: dict[str, Any] = {"normalized_shape": shape[-1:]}
     rows: dict[str, tuple[Function, Function, tuple[float, float]]] = {
         "silu": (opkit.silu, F.silu, (4, 3)),
         "gelu": (opkit.gelu, F.gelu, (2.5, 1)),

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from opkit.core.custom import Custom
 from opkit.core.custom.signature import Sizes
 from opkit.core.declare.domains import Choice, Integers
+from opkit.core.declare.random import Random
 from opkit.core.declare.tensors import Indices, TensorSpec, allowed_dtypes
 from opkit.testing.cases import Case, Drawn
 from opkit.testing.draw import (
@@ -101,7 +102,7 @@ class CustomInputs(Inputs):
 
     def _plain(self, spec: TensorSpec, sizes: Sizes, dtype: torch.dtype, wish: Wish, **details: Any) -> Drawn:
         shape, values = sizes.shape_of(spec), spec.values
-        if spec.random:
+        if isinstance(values, Random):
             return Drawn(shape, dtype)
         if dtype.is_floating_point:
             # A check of fp64 gradients cannot use one whose dtype is fixed at less.

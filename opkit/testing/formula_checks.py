@@ -35,6 +35,11 @@ def _where_finite(values: Sequence[Any], references: Sequence[Any]) -> list[Any]
     return [v if v is None or r is None else v.where(r.isfinite(), 0) for v, r in zip(values, references, strict=True)]
 
 
+def _coarsest(grads: Sequence[Any]) -> float:
+    """The unit in the last place of the outputs that have these gradients. One may be declared in less than fp64."""
+    return max((torch.finfo(grad.dtype).eps for grad in grads if grad is not None), default=0.0)
+
+
 def derivative(trial: Trial) -> None:
     outputs = trial.outputs()
     grads = trial.case.upstream(outputs)
@@ -75,7 +80,7 @@ def finite_differences(trial: Trial) -> None:
             ]
             estimate = _dot(changes, grads) / (2 * step)
             size = _dot([a.double().nan_to_num(0).abs() for a in above], [g if g is None else g.abs() for g in grads])
-            rounding = 4 * torch.finfo(torch.float64).eps * size / step
+            rounding = 4 * _coarsest(grads) * size / step
             estimates.append(estimate.item())
             if (estimate - terms.sum()).abs() <= _DIFFERENCE_TOLERANCE * terms.abs().sum() + rounding:
                 break
@@ -128,7 +133,7 @@ def forward_mode(trial: Trial) -> None:
     forward = _dot(_where_finite(pushed, [outputs[i] for i in floating]), [grads[i] for i in floating])
     backward = _dot(gradients, directions)
     size = _dot([g if g is None else g.abs() for g in gradients], [d if d is None else d.abs() for d in directions])
-    if not (forward - backward).abs() <= 1e-8 * size + 1e-12:
+    if not (forward - backward).abs() <= max(1e-8, 4 * _coarsest(grads)) * size + 1e-12:
         raise Mismatch(f"forward mode gives the derivative {forward.item()!r}, and backward gives {backward.item()!r}")
 
 

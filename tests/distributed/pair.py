@@ -86,20 +86,20 @@ def random_inputs(mesh):
 @case
 def mutation(mesh):
     plain = [randn(5, 4), randn(5, 4), torch.zeros(5, 4), torch.zeros(5, 4)]
-    param, grad, *states = (spread(t.clone(), mesh, R if t is plain[1] else S0) for t in plain)
+    param, grad, *states = (spread(t.clone(), mesh, R if t is plain[1] else S0).detach() for t in plain)
     version = param._version
     opkit.adamw_step([param], [grad], *([state] for state in states), 1)
     opkit.adamw_step(*plain, 1)
     assert_same([param, *states], [plain[0], *plain[2:]])
     assert param._version > version
     with pytest.raises(InputError, match="it writes to exp_avgs, so that must be a DTensor placed as"):
-        opkit.adamw_step(param, grad, spread(plain[2], mesh, S1), states[1], 2)
+        opkit.adamw_step(param, grad, spread(plain[2], mesh, S1).detach(), states[1], 2)
 
 
 @case
 def training_ops(mesh):
     x, angles = doubles(5, 3, 8), doubles(3, 4)
-    cos, sin = (spread(t, mesh, R) for t in (angles.cos(), angles.sin()))
+    cos, sin = (spread(t, mesh, R).detach() for t in (angles.cos(), angles.sin()))
     turned = opkit.rope(spread(x, mesh, S0), cos, sin)
     assert turned.placements == (S0,)
     assert_same([turned], [opkit.rope(x, angles.cos(), angles.sin())])

@@ -80,7 +80,8 @@ OPS = {
         """,
     ),
     "exchanged": (
-        """Elementwise(__file__, {"x": reals(), "count": element(dtype=torch.int8)}, outputs=["y"], mutates=["count"])""",
+        """Elementwise(__file__, {"x": reals(), "count": element(dtype=torch.int8)},
+        outputs=["y"], mutates=["count"])""",
         """
         def forward(x, count):
             return x * count, count + 1
@@ -106,8 +107,8 @@ OPS = {
         """,
     ),
     "jittered": (
-        """Custom(__file__, {"x": shaped("..."), "noise": shaped("...", values=uniform()), "gain": number(reals(-4, 4))},
-        outputs={"small": shaped("...", dtype=torch.int8)}, mutates=["x"], replay=True)""",
+        """Custom(__file__, {"x": shaped("..."), "noise": shaped("...", values=uniform()),
+        "gain": number(reals(-4, 4))}, outputs={"small": shaped("...", dtype=torch.int8)}, mutates=["x"], replay=True)""",
         """
         def forward(x, noise, gain):
             return (noise * 64).floor(), x + gain * noise

@@ -29,20 +29,69 @@ def test_a_right_op_passes_all_that_can_apply(name, backend, sample):
 
 # The op, its file, the edit, the check that must fail, and words of its message.
 FAULTS = {
-    "a constant's partial is in the way": ("dropout_add", "op.cu", "scale : 0, 1)", "0 : scale, 1)", "backward", "gradient of x"),
-    "forward keeps the other side of the draw": ("dropout_add", "op.cu", "(noise >= p ? x", "(noise < p ? x", "forward", "output"),
+    "a constant's partial is in the way": (
+        "dropout_add",
+        "op.cu",
+        "scale : 0, 1)",
+        "0 : scale, 1)",
+        "backward",
+        "gradient of x",
+    ),
+    "forward keeps the other side of the draw": (
+        "dropout_add",
+        "op.cu",
+        "(noise >= p ? x",
+        "(noise < p ? x",
+        "forward",
+        "output",
+    ),
     "a random index is off by one": ("jittered", "op.cu", "key(), i)", "key(), i + 1)", "forward", "small"),
     "the key is ignored": ("jittered", "op.cu", "key(), i)", "0, i)", "forward", "small"),
-    "a mutated input is left as it was": ("jittered", "op.cu", "x.store(x.load(i) + gain.load() * u, i);", "", "forward", "new_x"),
-    "a write lands between a view's values": ("jittered", "op.cu", "small(i) =", "if (x.strides[0] == 2 && i) x.data[2 * i - 1] = T();\n  small(i) =", "memory", "between the values of x"),
-    "a state is written back unchanged": ("adamw_step", "op.cu", "change, mean, square)", "change, grad, square)", "forward", "new_exp_avgs"),
+    "a mutated input is left as it was": (
+        "jittered",
+        "op.cu",
+        "x.store(x.load(i) + gain.load() * u, i);",
+        "",
+        "forward",
+        "new_x",
+    ),
+    "a write lands between a view's values": (
+        "jittered",
+        "op.cu",
+        "small(i) =",
+        "if (x.strides[0] == 2 && i) x.data[2 * i - 1] = T();\n  small(i) =",
+        "memory",
+        "between the values of x",
+    ),
+    "a state is written back unchanged": (
+        "adamw_step",
+        "op.cu",
+        "change, mean, square)",
+        "change, grad, square)",
+        "forward",
+        "new_exp_avgs",
+    ),
     "a number is ignored": ("adamw_step", "op.cu", "step * log1p(-rate1)", "log1p(-rate1)", "forward", "new_params"),
     "a flag is ignored": ("rope", "op.cu", "if (interleaved)", "if (true)", "forward", "out"),
-    "a constant is not turned back": ("rope", "cuda_kernel.py", "grad_x], -1)", "grad_x], 1)", "backward", "gradient of x"),
+    "a constant is not turned back": (
+        "rope",
+        "cuda_kernel.py",
+        "grad_x], -1)",
+        "grad_x], 1)",
+        "backward",
+        "gradient of x",
+    ),
     "an integer is truncated": ("quantize", "op.cu", "e.x / v.scale", "trunc(e.x / v.scale)", "forward", "q["),
     "fp8 has the wrong limit": ("quantize", "op.cu", ": 448", ": 440", "forward", "should be"),
-    "an fp32 loss is rounded to the logits' dtype": ("cross_entropy", "op.cu", "v.log_total - picked", "row.rounded(v.log_total - picked)", "forward", "loss"),
-}  # fmt: skip
+    "an fp32 loss is rounded to the logits' dtype": (
+        "cross_entropy",
+        "op.cu",
+        "v.log_total - picked",
+        "row.rounded(v.log_total - picked)",
+        "forward",
+        "loss",
+    ),
+}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import opkit
+from opkit.core.generate.functions import new_op_from
 from opkit.errors import FormulaError, InputError
 from opkit.testing import check
 
@@ -55,6 +56,13 @@ def test_a_row_wise_function_draws_and_casts():
     assert y.dtype == torch.float32 and abs(y.argmax(-1).float().mean() - 0.8) < 0.03
     with pytest.raises(InputError, match="random numbers must have the whole shape"):
         opkit.fuse(lambda x, w: (x * torch.rand_like(w)).sum(-1))(torch.ones(2, 3), torch.ones(3))
+
+
+def test_a_variant_with_a_mask_can_be_checked(tmp_path):
+    chosen = opkit.fuse(lambda x, mask: torch.where(mask, x, -x))
+    chosen(torch.ones(2), torch.tensor([True, False]))
+    folder = new_op_from(chosen, "chosen", tmp_path, *chosen.variants)
+    assert opkit.load(folder)(torch.ones(2), torch.tensor([1.0, 0.0])).tolist() == [1, -1]
 
 
 def test_a_cast_that_is_used_further_is_refused():

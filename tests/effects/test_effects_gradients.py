@@ -84,7 +84,8 @@ def test_a_constant_that_requires_a_gradient_is_named(sample):
 
 def test_an_op_with_no_differentiable_output_takes_any_input(sample, device):
     x = torch.ones(3, device=device, requires_grad=True)
-    assert not (y := sample("inferred")(x)).requires_grad
+    y = sample("inferred")(x)
+    assert not y.requires_grad
     assert_close(y, x.tanh())
     assert_close(torch.func.grad(lambda x: (sample("inferred")(x) * x).sum())(x), y)
     with forward_ad.dual_level():

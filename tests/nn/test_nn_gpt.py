@@ -198,7 +198,7 @@ def test_bad_shapes(shape):
 def test_the_examples_curves_stay_together(kernel_device, monkeypatch):
     monkeypatch.setattr(train_gpt, "BATCH", 2)
     text = "The quick brown fox jumps over the lazy dog. " * 4
-    ours, plain = (list(train_gpt.train(kind, text, 20, kernel_device)) for kind in (opkit.nn.GPTBlock, PlainGPTBlock))
+    ours, plain = (list(train_gpt.train(kind, text, 20, kernel_device)) for kind in (train_gpt.OPKIT, train_gpt.PLAIN))
     assert ours == pytest.approx(plain, abs=1e-4)
     assert ours[-1] < ours[0] / 2
 

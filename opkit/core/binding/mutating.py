@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
-from torch.compiler import is_dynamo_compiling
 
 from opkit.backends import torch_private
 from opkit.core.binding.operators import Binding
@@ -29,7 +28,8 @@ class Writes:
                 raise InputError(
                     f"{self._name}: it writes to {name}, which requires a gradient; call it under torch.no_grad()"
                 )
-            if not is_dynamo_compiling() and torch_private.primal_and_tangent(tensor)[1] is not None:
+            # Asking leaves a view in a traced graph, which Inductor does not expect beside a write.
+            if torch_private.in_forward_mode() and torch_private.primal_and_tangent(tensor)[1] is not None:
                 raise InputError(f"{self._name}: it writes to {name}, which has a tangent of forward mode")
 
     def guarded(self, run: Callable[[Tensors], Any], tensors: Tensors) -> Any:

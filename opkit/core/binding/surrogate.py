@@ -31,7 +31,8 @@ def transformed(
     results = as_listed(operator(*primals))
     wanted: Wanted = [None if move is None else (move.shape, move.dtype) for move in moves]
     outputs = dict(zip((f"grad_{name}" for name in op.outputs), results, strict=False))
-    saved = Saving(op, primals, wanted).pick(primals, [*results, *[None] * (len(op.results) - len(results))])
+    unread: list[Any] = [None] * (len(op.results) - len(results))  # the formula takes no statistics
+    saved = Saving(op, primals, wanted).pick(primals, results + unread)
     # Backward is linear in its incoming gradients, so its own backward by them is forward mode.
     seeds = {name: as_leaf(torch.zeros_like(outputs[name])) for name in op.incoming}
     with torch.enable_grad():

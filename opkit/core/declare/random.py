@@ -69,5 +69,5 @@ def random_like(tensor: Tensor, shared_dims: int | Sequence[int] = ()) -> Tensor
         raise DimError(f"shared_dims={shared_dims} is out of range for the shape {tuple(tensor.shape)}")
     key = torch.randint(KEYS, (), device=tensor.device).expand(tensor.shape)
     for dim in dims:
-        key = key[(slice(None),) * dim + (slice(1),) if dim >= 0 else (..., slice(1), *[slice(None)] * (-1 - dim))]
+        key = key.movedim(dim, 0)[:1].movedim(0, dim)
     return key

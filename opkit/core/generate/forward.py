@@ -31,8 +31,8 @@ def returned(count: int, is_tuple: bool) -> str:
 def cpu_kernel(fused: Fused, kinds: tuple[Kind, ...]) -> str:
     """With the function's own source if that stands alone, and else with its graph written out."""
     variant = fused.variant(kinds)
-    # mod.py declares the draws and the casts, which opkit then makes.
-    text = None if variant.random or any(variant.graph.dtypes) else _own_text(fused, kinds)
+    has_masks = len(kinds) > len(fused.parameters)  # like draws and casts, opkit has changed these for the graph
+    text = None if has_masks or variant.random or any(variant.graph.dtypes) else _own_text(fused, kinds)
     if text and _gives_the_graph(text, variant, kinds):
         return text
     row = next(iter(variant.op.tensors))

@@ -56,7 +56,7 @@ def usual_kinds(fused: Fused) -> tuple[Kind, ...]:
 
 def fixed_arguments(fused: Fused, kinds: tuple[Kind, ...]) -> dict[str, Any]:
     """Those that are None, a bool or a string. The folder's formula holds for these values alone."""
-    return {name: kind[0] for name, kind in zip(fused.parameters, kinds, strict=True) if isinstance(kind, tuple)}
+    return {name: kind[0] for name, kind in zip(fused.parameters, kinds, strict=False) if isinstance(kind, tuple)}
 
 
 def new_op_from(fused: Fused, name: str, directory: Path, kinds: tuple[Kind, ...] | None = None) -> Path:
@@ -154,7 +154,7 @@ class _Text(str):
 
 def _signature(fused: Fused, kinds: tuple[Kind, ...]) -> str:
     shown = []
-    for each, kind in zip(fused.parameters.values(), kinds, strict=True):
+    for each, kind in zip(fused.parameters.values(), kinds, strict=False):
         annotation = "float" if kind == "number" else "Tensor"
         if isinstance(kind, tuple):
             annotation = "None" if kind[0] is None else type(kind[0]).__name__.replace("dtype", "torch.dtype")

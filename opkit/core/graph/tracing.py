@@ -33,7 +33,8 @@ class Graph:
 
     def only(self, kept: Sequence[bool]) -> "Graph":
         by_result = {name: getattr(self, name) for name in ("results", "wide", "squeezed", "dtypes")}
-        return replace(self, **{name: tuple(compress(each, kept)) for name, each in by_result.items()})
+        chosen: dict[str, Any] = {name: tuple(compress(each, kept)) for name, each in by_result.items()}
+        return replace(self, **chosen)
 
 
 def trace(
@@ -53,7 +54,7 @@ def trace(
     return replace(graph, dtypes=tuple(a or b for a, b in zip(graph.dtypes, other.dtypes, strict=True)))
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]  # so that only the formula's own no_grad shows
+@torch.enable_grad()  # so that only the formula's own no_grad shows
 def _run(
     function: Callable[..., Any], arguments: Sequence[Any], tracing: Tracing, numbers: bool
 ) -> tuple[Graph, Tracing]:

@@ -72,7 +72,7 @@ class Tracing:
     ) -> "Value":
         value: Value = bare_tensor(Value)
         node = nodes.as_node(node)
-        value.node = node if torch.is_grad_enabled() else POINTWISE["detach"](node)
+        value.node = node if torch.is_grad_enabled() else nodes.as_node(POINTWISE["detach"](node))
         self.detached |= not torch.is_grad_enabled()
         value.tracing, value.wide, value.squeezed, value.shared = self, wide, squeezed, shared
         return value
@@ -116,7 +116,7 @@ class Value(Tensor):
         return self.squeezed is None
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """So that `isinstance(eps, float)` takes the branch that it takes on the CPU."""
         return Value if not self.is_number else int if self.node is WIDTH else float
 
@@ -130,7 +130,7 @@ class Value(Tensor):
             raise Refusal(READS_NUMBER)
         return repr(self)
 
-    def __repr__(self, *_: Any, **__: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return "<a traced value>"
 
     @classmethod

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +15,9 @@ _BLOCK = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *
 _GPT2 = [(50257, 768), (1024, 768), *_BLOCK * 12, (768,), (768,)]
 
 
-def _fused(*lists: list[Tensor]) -> None:
-    options = {"beta1": 0.9, "beta2": 0.999, "lr": 1e-3, "weight_decay": 1e-2, "eps": 1e-8}
-    adamw(*lists[:4], [], lists[4], fused=True, amsgrad=False, maximize=False, **options)  # type: ignore[arg-type]
+def _fused(params: Any, grads: Any, means: Any, squares: Any, steps: Any) -> None:
+    options: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "lr": 1e-3, "weight_decay": 1e-2, "eps": 1e-8}
+    adamw(params, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
 
 
 _STEP_OF_GPT2 = Workload(
@@ -28,7 +29,7 @@ _STEP_OF_GPT2 = Workload(
         ),
         [lambda device: torch.zeros((), device=device)] * len(_GPT2),  # the steps that torch counts
     ),
-    function=lambda *lists: adamw_step(*lists[:4], 1),  # type: ignore[call-arg]
+    function=lambda params, grads, means, squares, steps: adamw_step(params, grads, means, squares, 1),
     baseline=_fused,
     backward=False,
     mutates=True,

@@ -12,7 +12,8 @@ def forward(x: Tensor, correction: float) -> tuple[Tensor, Tensor]:
 
 
 def backward(grad_y: Tensor, x: Tensor, correction: float) -> Tensor:
-    return 2 * grad_y / torch.sym_max(x.shape[-1] - correction, 0) * (x - x.mean(-1, keepdim=True))
+    count: float = torch.sym_max(x.shape[-1] - correction, 0)
+    return 2 * grad_y / count * (x - x.mean(-1, keepdim=True))
 
 
 def native_forward(x: Tensor, correction: float, dim: int) -> Any:
