@@ -40,6 +40,7 @@ from opkit.ops.nan_to_num.mod import nan_to_num as nan_to_num
 from opkit.ops.neg.mod import neg as neg
 from opkit.ops.neighbor_pairs.mod import neighbor_pairs as neighbor_pairs
 from opkit import nn as nn
+from opkit import optim as optim
 from opkit.ops.pass_messages.mod import pass_messages as pass_messages
 from opkit.ops.pow.mod import pow as pow
 from opkit.ops.prelu.mod import prelu as prelu

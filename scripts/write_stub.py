@@ -10,7 +10,7 @@ STUB = Path(opkit.__file__).with_suffix(".pyi")
 
 def stub() -> str:
     sources = opkit._EXPORTS | {name: f"opkit.ops.{name}.mod" for name in builtin_names()}
-    sources |= {name: "opkit" for name in ("compat", "nn", "testing") if name in opkit.RESERVED_NAMES}
+    sources |= {name: "opkit" for name in ("compat", "nn", "optim", "testing") if name in opkit.RESERVED_NAMES}
     imports = [f"from {module} import {name} as {name}\n" for name, module in sorted(sources.items())]
     return (
         "# Written by `python -m scripts.write_stub`.\n# isort: skip_file\n# ruff: noqa: E501\n# fmt: off\n"

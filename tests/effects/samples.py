@@ -108,7 +108,8 @@ OPS = {
     ),
     "jittered": (
         """Custom(__file__, {"x": shaped("..."), "noise": shaped("...", values=uniform()),
-        "gain": number(reals(-4, 4))}, outputs={"small": shaped("...", dtype=torch.int8)}, mutates=["x"], replay=True)""",
+        "gain": number(reals(-4, 4))}, outputs={"small": shaped("...", dtype=torch.int8)},
+        mutates=["x"], replay=True)""",
         """
         def forward(x, noise, gain):
             return (noise * 64).floor(), x + gain * noise

@@ -146,7 +146,8 @@ class Elementwise(Op):
         if all(isinstance(t, Tensor) and t.dim() == 0 for t in given):  # among these, a float64 would promote the rest
             for i in own:
                 if isinstance(tensors[i], Tensor):
-                    tensors[i] = tensors[i].to(device_among(given)).unsqueeze(0)
+                    stays = i in self.declaration.written.values()  # or the write would go to a copy
+                    tensors[i] = (tensors[i] if stays else tensors[i].to(device_among(given))).unsqueeze(0)
             if any(isinstance(t, Tensor) and t.dim() for i, t in enumerate(tensors) if i not in own):
                 return self(*tensors, *scalars)
             return as_returned([t.squeeze(0) for t in as_listed(self(*tensors, *scalars))])

@@ -130,7 +130,7 @@ class Value(Tensor):
             raise Refusal(READS_NUMBER)
         return repr(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "<a traced value>"
 
     @classmethod
