@@ -1,5 +1,6 @@
 """Triangle attention, with the constructors and state-dict keys of Protenix, RNAPro and OpenFold."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -67,13 +68,22 @@ class TriangleAttention(PlainNumbers):
         `chunk_size` is the most rows to attend at once, and `triangle_attention` names the kernel. x is never
         changed, whatever `inplace_safe` allows.
         """
-        kernel = ATTENTION.choose(triangle_attention)
-        check_pair(self, "x", x, mask, self.linear.weight)
+        return self._compute(x, mask, chunk_size, ATTENTION.choose(triangle_attention), transpose_bias=False)
+
+    def _parts(self) -> Sequence[Any]:
+        """The norm and the Linears. A patched module has them under its host's names."""
+        mha = self.mha
+        return self.layer_norm, self.linear, mha.linear_q, mha.linear_k, mha.linear_v, mha.linear_g, mha.linear_o
+
+    def _compute(
+        self, x: Tensor, mask: Tensor | None, chunk_size: int | None, kernel: str, transpose_bias: bool
+    ) -> Tensor:
+        norm, to_bias, *others = self._parts()
+        check_pair(self, "x", x, mask, to_bias.weight)
         if chunk_size is not None:
             (chunk_size,) = check_sizes(self, chunk_size=chunk_size)
-        norm, mha = self.layer_norm, self.mha
-        weights = weights_of(norm, self.linear, mha.linear_q, mha.linear_k, mha.linear_v, mha.linear_g, mha.linear_o)
-        settings = kernel, self.no_heads, self.starting, self.inf, norm.eps
+        weights = weights_of(norm, to_bias, *others)
+        settings = kernel, self.no_heads, self.starting, transpose_bias, self.inf, norm.eps
         if chunk_size is not None and chunk_size < x.shape[-2]:
             return _Attending(x, mask, *weights, *settings).in_chunks(chunk_size)
         if kernel in OWN_KERNELS:
@@ -89,8 +99,8 @@ class _Attending:
     """One call. It takes x, the mask, the parameters, and then the settings."""
 
     def __init__(self, x: Tensor, mask: Tensor | None, *others: Any) -> None:
-        self._kernel, self._heads, self._starting, self._inf, eps = others[-5:]
-        norm, self._to_bias, q, k, v, gate, self._to_out = in_pairs(others[:-5])
+        self._kernel, self._heads, self._starting, self._transpose_bias, self._inf, eps = others[-6:]
+        norm, self._to_bias, q, k, v, gate, self._to_out = in_pairs(others[:-6])
         if self._kernel == "torch":
             self._y = torch_norm(x, norm, eps)
         else:
@@ -131,6 +141,8 @@ class _Attending:
         *qkv, gate = qkvg
         q, k, v = (self._by_row(part).unflatten(-1, (self._heads, -1)).transpose(-2, -3) for part in qkv)
         bias = self._by_row(pair_bias[..., : self._heads]).movedim(-1, -3).unsqueeze(-4)
+        if self._transpose_bias:
+            bias = bias.transpose(-1, -2)
         heads = self._by_row(KERNELS[self._kernel](q, k, v, bias, mask, self._inf).transpose(-2, -3).flatten(-2))
         gated = gate.sigmoid() * heads if self._kernel == "torch" else sigmoid_gate(gate, heads)
         return torch_linear(gated, self._to_out)

@@ -1,5 +1,6 @@
 """The triangle multiplicative update, with the constructors and state-dict keys of Protenix, RNAPro and OpenFold."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, Literal
 
@@ -72,15 +73,24 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
         result. `_inplace_chunk_size` has no effect.
         """
         kernel = MULTIPLICATION.choose(triangle_multiplicative)
-        check_pair(self, "z", z, mask, self.linear_g.weight)
+        norm_in, norm_out, *linears = self._parts()
+        check_pair(self, "z", z, mask, linears[-1].weight)
+        weights = weights_of(norm_in, norm_out, *linears)
         if kernel == "opkit":
-            update = as_one_node(_update, [z, mask, *self._weights()], self.direction, self._eps())
+            update = as_one_node(_update, [z, mask, *weights], self.direction, self._one_eps(norm_in, norm_out))
+        elif kernel == "cuequivariance":
+            update = self._in_cuequivariance(z, mask, _by_role(weights), self._one_eps(norm_in, norm_out))
         else:
-            update = self._in_torch(z, mask) if kernel == "torch" else self._in_cuequivariance(z, mask)
+            update = self._in_torch(z, mask)
         return z + update if inplace_safe and _add_with_inplace else update
 
-    def _eps(self) -> float:
-        first, second = self.layer_norm_in.eps, self.layer_norm_out.eps
+    def _parts(self) -> Sequence[Any]:
+        """The norms and the Linears. A patched module has its host's, where one Linear may give both a and b."""
+        inner = self.linear_a_p, self.linear_b_p, self.linear_a_g, self.linear_b_g
+        return self.layer_norm_in, self.layer_norm_out, self.linear_z, self.linear_g, *inner
+
+    def _one_eps(self, norm_in: LayerNorm, norm_out: LayerNorm) -> float:
+        first, second = norm_in.eps, norm_out.eps
         if first != second:
             raise InputError(
                 f"{type(self).__name__}: the norms have eps={first} and eps={second}, but a fused kernel takes one; "
@@ -88,23 +98,18 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
             )
         return first
 
-    def _weights(self) -> list[Any]:
-        inner = self.linear_a_p, self.linear_b_p, self.linear_a_g, self.linear_b_g
-        return weights_of(self.layer_norm_in, *inner, self.layer_norm_out, self.linear_z, self.linear_g)
-
-    def _in_cuequivariance(self, z: Tensor, mask: Tensor | None) -> Tensor:
-        c_z, c_hidden = self.linear_z.weight.shape
+    def _in_cuequivariance(self, z: Tensor, mask: Tensor | None, parameters: dict[str, Any], eps: float) -> Tensor:
+        c_z, c_hidden = parameters["p_out_weight"].shape
         if c_z % _CUEQUIVARIANCE_WIDTH_STEP or c_hidden % _CUEQUIVARIANCE_WIDTH_STEP:
             raise InputError(
                 f'the kernel "cuequivariance" takes widths that are multiples of {_CUEQUIVARIANCE_WIDTH_STEP}, '
                 f'not c_z={c_z} and c_hidden={c_hidden}; "opkit" takes any'
             )
-        parameters = _by_role(self._weights())
         # What it puts in place of an omitted one is not documented.
         for norm, width in (("norm_in", c_z), ("norm_out", c_hidden)):
             for name, value in ((f"{norm}_weight", 1.0), (f"{norm}_bias", 0.0)):
                 if parameters[name] is None:
-                    parameters[name] = self.linear_z.weight.new_full((width,), value)
+                    parameters[name] = parameters["p_out_weight"].new_full((width,), value)
         if not under_autocast(z):
             parameters = {name: cast(tensor, z.dtype) for name, tensor in parameters.items()}
         leading = z.shape[:-3]
@@ -113,15 +118,16 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
             one_batch_axis(z, leading, 3).contiguous(),
             direction=self.direction,
             mask=None if mask is None else one_batch_axis(mask, leading, 2).to(z.dtype).contiguous(),
-            eps=self._eps(),
+            eps=eps,
             **parameters,
         )
         return update.reshape(z.shape).to(product_dtype(z))
 
     def _in_torch(self, z: Tensor, mask: Tensor | None) -> Tensor:
-        y = torch_norm(z, self.layer_norm_in, self.layer_norm_in.eps)
-        a = torch_linear(y, self.linear_a_g).sigmoid() * torch_linear(y, self.linear_a_p)
-        b = torch_linear(y, self.linear_b_g).sigmoid() * torch_linear(y, self.linear_b_p)
+        norm_in, norm_out, p_out, g_out, *inner = self._parts()
+        y = torch_norm(z, norm_in, norm_in.eps)
+        halves = [torch_linear(y, g).sigmoid() * torch_linear(y, p) for p, g in zip(*_p_and_g(inner), strict=True)]
+        a, b = halves if len(halves) == 2 else halves[0].chunk(2, -1)
         if mask is not None:
             factor = mask[..., None].to(y.dtype)
             a, b = factor * a, factor * b
@@ -129,8 +135,8 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
         with torch.autocast(y.device.type, enabled=False) if under_autocast(y) else nullcontext():
             equation = "...ikc,...jkc->...ijc" if self._outgoing else "...kic,...kjc->...ijc"
             sums = torch.einsum(equation, a.to(dtype), b.to(dtype))
-        normed = torch_norm(sums, self.layer_norm_out, self.layer_norm_out.eps).to(y.dtype)
-        return torch_linear(normed, self.linear_z) * torch_linear(y, self.linear_g).sigmoid()
+        normed = torch_norm(sums, norm_out, norm_out.eps).to(y.dtype)
+        return torch_linear(normed, p_out) * torch_linear(y, g_out).sigmoid()
 
 
 def _update(z: Tensor, mask: Tensor | None, *others: Any) -> Tensor:
@@ -140,15 +146,22 @@ def _update(z: Tensor, mask: Tensor | None, *others: Any) -> Tensor:
 
 def _by_role(weights: list[Any]) -> dict[str, Any]:
     """Under the names that both fused functions give them."""
-    norm_in, a_p, b_p, a_g, b_g, norm_out, p_out, g_out = in_pairs(weights)
-    p_in, g_in = _stacked(a_p, b_p), _stacked(a_g, b_g)
+    norm_in, norm_out, p_out, g_out, *inner = in_pairs(weights)
+    p, g = _p_and_g(inner)
+    p_in, g_in = _stacked(*p), _stacked(*g)
     pairs = {"norm_in": norm_in, "p_in": p_in, "g_in": g_in, "norm_out": norm_out, "p_out": p_out, "g_out": g_out}
     return {
         f"{role}_{kind}": pair[index] for role, pair in pairs.items() for index, kind in enumerate(("weight", "bias"))
     }
 
 
-def _stacked(a: Weights, b: Weights) -> tuple[Tensor, Tensor | None]:
+def _p_and_g(inner: list[Any]) -> tuple[list[Any], list[Any]]:
+    return inner[: len(inner) // 2], inner[len(inner) // 2 :]
+
+
+def _stacked(a: Weights, b: Weights | None = None) -> tuple[Tensor, Tensor | None]:
+    if b is None:
+        return a
     weight = torch.cat([a.weight, b.weight])
     if a.bias is None and b.bias is None:
         return weight, None

@@ -95,8 +95,8 @@ def test_the_norms_of_a_left_module_are_judged_alone():
 
 
 def test_an_unknown_variant():
-    fused = type("FusedTriangleMultiplicationOutgoing", (hosts.BaseTriangleMultiplicativeUpdate,), {"forward": ignore})
-    assert reason_for_leaving(fused(16, 8)) == "it is the unknown variant FusedTriangleMultiplicationOutgoing"
+    sparse = type("SparseTriangleMultiplication", (hosts.BaseTriangleMultiplicativeUpdate,), {"forward": ignore})
+    assert reason_for_leaving(sparse(16, 8)) == "it is the unknown variant SparseTriangleMultiplication"
     assert "unknown variant LayerNorm2d" in reason_for_leaving(type("LayerNorm2d", (nn.Module,), {})())
 
 
@@ -119,7 +119,8 @@ def test_heads_too_wide_for_the_kernels():
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda self, x, mask=None, transpose_bias=False: self.attend(x, mask), "unknown argument transpose_bias"),
+        (lambda self, x, mask=None, window=None: self.attend(x, mask), "unknown argument window"),
+        (lambda self, x, mask=None, transpose_bias=False: self.attend(x, mask), "a call with a transposed bias"),
         (lambda self, x, mask=None, **options: self.attend(x, mask), "unknown argument **options"),
         (lambda self, x, mask=None: x + self.attend(x, mask), "its result differs"),
         (lambda self, x, mask=None: self.attend(x, None), "its result differs"),

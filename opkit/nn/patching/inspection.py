@@ -1,7 +1,7 @@
 """The signs that a module may compute something other than its name says."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from torch import nn
@@ -15,6 +15,17 @@ T = TypeVar("T")
 
 class Unsure(Exception):
     """A reason to leave a module alone. Its `subject` is "it", or a part such as "its linear_q"."""
+
+
+def first_sure(plans: Iterable[Callable[[], T]]) -> T:
+    """The result of the first plan that raises no `Unsure`. If all do, the first one's reason is given."""
+    reasons = []
+    for plan in plans:
+        try:
+            return plan()
+        except Unsure as reason:
+            reasons.append(reason)
+    raise reasons[0]
 
 
 def named_ancestor(module: nn.Module, names: Collection[str]) -> type | None:
@@ -69,6 +80,18 @@ def _check_children(module: nn.Module, subject: str, wanted: Collection[str]) ->
             check_instance(child, f"its {name}")
         elif name not in wanted:
             raise Unsure(f"{subject} has the unknown submodule {name}")
+
+
+def check_linear(linear: nn.Module, casting: Collection[str], subject: str) -> None:
+    """opkit's modules read its parameters, and never call it. Only the classes in `casting` may have a forward."""
+    if not isinstance(linear, nn.Linear):
+        raise Unsure(f"{subject} is a {type(linear).__name__}, not a torch.nn.Linear")
+    check_instance(linear, subject, parameters=("weight", "bias"))
+    for kind in type(linear).__mro__:
+        if kind not in nn.Linear.__mro__ and "forward" in vars(kind) and kind.__name__ not in casting:
+            raise Unsure(f"{subject} is of the subclass {kind.__name__}, which has its own forward")
+    if getattr(linear, "precision", None) is not None:
+        raise Unsure(f"{subject} has its own precision")
 
 
 def setting(module: nn.Module, name: str, kind: type[T] | tuple[type[T], ...], subject: str = "it") -> T:

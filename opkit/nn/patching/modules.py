@@ -1,5 +1,6 @@
 """opkit's modules behind the calling conventions of the modules that they replace."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from opkit.errors import InputTypeError
 from opkit.nn.norms import LayerNorm, PartlyAffineLayerNorm
 from opkit.nn.pair_layers import ZeroLinear
+from opkit.nn.switches import ATTENTION
 from opkit.nn.triangle_attention import TriangleAttention, TriangleAttentionEndingNode, TriangleAttentionStartingNode
 from opkit.nn.triangle_multiplication import (
     TriangleMultiplicationIncoming,
@@ -27,6 +29,18 @@ class HostCall:
     host_arguments: tuple[str, ...]
     host_defaults: dict[str, Any]
     kernel: str
+    # Pickles of opkit 0.1.0 lack the settings that have a default.
+    host_names: Mapping[str, str] = {}
+    """The host's name for each argument that opkit knows under another."""
+    host_parts: tuple[str, ...] = ()
+    """The paths of the norms and Linears, unless they are opkit's own."""
+
+    def _parts(self) -> Sequence[Any]:
+        return [_at(self, path) for path in self.host_parts] or super()._parts()  # type: ignore[misc]
+
+    def _option(self, given: dict[str, Any], name: str) -> Any:
+        """None if the host has no such argument."""
+        return given.get(self.host_names.get(name, name))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         # By hand: `Signature.bind` takes several times as long, and torch.compile would have to trace it.
@@ -49,29 +63,46 @@ class HostCall:
         return f"{super().extra_repr()}, kernel={self.kernel!r}"  # type: ignore[misc]
 
 
+def _at(owner: Any, path: str) -> Any:
+    """`get_submodule` without its checks, which would double the lookups of every call."""
+    for name in path.split("."):
+        owner = getattr(owner, name)
+    return owner
+
+
 class PatchedAttention(HostCall, TriangleAttention):
+    unchunked_by: tuple[str, object] | None = None
+    """A switch and its plain value. With any other value, the host ignores `chunk_size`."""
+
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         given = self._bind(args, kwargs)
-        x, inplace_safe = given[self.host_arguments[0]], given.get("inplace_safe", False)
-        return super().forward(x, given.get("mask"), given.get("chunk_size"), self.kernel, inplace_safe)
+        x, mask = given[self.host_arguments[0]], self._option(given, "mask")
+        unchunked = self.unchunked_by is not None and given[self.unchunked_by[0]] != self.unchunked_by[1]
+        chunk_size = None if unchunked else self._option(given, "chunk_size")
+        transpose_bias = bool(self._option(given, "transpose_bias"))
+        return self._compute(x, mask, chunk_size, ATTENTION.choose(self.kernel), transpose_bias)
 
 
 class PatchedMultiplication(HostCall, TriangleMultiplicativeUpdate):
     writes_input: bool
     """Whether `inplace_safe` puts the result into z. OpenFold's template blocks drop the result and read z."""
+    writes_only_sums = False
+    """Whether that also takes `_add_with_inplace`."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         # Pickles of opkit 0.1.0 lack the setting. The hosts' modules write, and those that opkit.nn built never do.
-        vars(self).setdefault("writes_input", not isinstance(self.linear_g, ZeroLinear))
+        if "writes_input" not in state:
+            self.writes_input = not isinstance(self.linear_g, ZeroLinear)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         given = self._bind(args, kwargs)
         z: Tensor = given[self.host_arguments[0]]
-        inplace_safe = given.get("inplace_safe", False)
-        add = inplace_safe and given.get("_add_with_inplace", False)
-        update = super().forward(z, given.get("mask"), triangle_multiplicative=self.kernel)
-        if inplace_safe and self.writes_input and not update.requires_grad:  # else backward needs z as it is
+        inplace_safe = self._option(given, "inplace_safe")
+        add = inplace_safe and self._option(given, "_add_with_inplace")
+        update = super().forward(z, self._option(given, "mask"), triangle_multiplicative=self.kernel)
+        writes = self.writes_input and (add if self.writes_only_sums else inplace_safe)
+        if writes and not update.requires_grad:  # else backward needs z as it is
             return z.add_(update) if add else z.copy_(update)
         return z + update if add else update
 

@@ -1,23 +1,31 @@
 """Recognising a LayerNorm."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from opkit.nn.norms import LayerNorm
+from opkit.nn.patching.description import Host
 from opkit.nn.patching.inspection import Unsure, check_class, check_instance, forward_arguments, named_ancestor, setting
 from opkit.nn.patching.modules import PatchedLayerNorm
 from opkit.nn.patching.swap import Swap
 from opkit.nn.patching.trial import Call, Trials
 from opkit.nn.plain_numbers import plain
 
-NAMES = ("LayerNorm", "OpenFoldLayerNorm", "FusedLayerNorm")
 _PARAMETERS = ("weight", "bias")
 _COMPAT_NORM = ("opkit.compat.protenix", "TorchLayerNorm")  # by name, as it lives in the import layer above
 _CALLS = Call("inference"), Call("training", training=True)
 
 
-def plan_norm(module: nn.Module, trials: Trials, subject: str = "it") -> Swap:
-    kind, known = type(module), named_ancestor(module, NAMES)
+def known_norm(module: nn.Module, hosts: Sequence[Host]) -> type | None:
+    """The class that makes the module a LayerNorm. A host's own comes first, since it may derive from torch's."""
+    own = {name for host in hosts for name in host.norms} - {"LayerNorm"}
+    return named_ancestor(module, own) or named_ancestor(module, ["LayerNorm"])
+
+
+def plan_norm(module: nn.Module, hosts: Sequence[Host], trials: Trials, subject: str = "it") -> Swap:
+    kind, known = type(module), known_norm(module, hosts)
     if known is None:
         raise Unsure(f"{subject} is a {kind.__name__}, not a known LayerNorm")
     check_instance(module, subject, parameters=_PARAMETERS)
@@ -34,7 +42,7 @@ def plan_norm(module: nn.Module, trials: Trials, subject: str = "it") -> Swap:
     absent = {name: None for name in _PARAMETERS if not hasattr(module, name)}
     affine = getattr(module, "weight", None) is not None
     swap = Swap(PatchedLayerNorm, {"normalized_shape": shape, "eps": eps, "elementwise_affine": affine, **absent})
-    if known.__name__ != "FusedLayerNorm":  # which runs on CUDA only
+    if known.__name__ != "FusedLayerNorm" or issubclass(known, nn.LayerNorm):  # Protenix's runs on CUDA only
         # Where the variance is near eps, it shows where eps is added.
         spread = 2 * max(eps, 1e-12) ** 0.5
         trials.compare(

@@ -17,6 +17,9 @@ class Swap:
     kind: type[nn.Module]
     attributes: Mapping[str, object]
 
+    def having(self, **attributes: object) -> "Swap":
+        return Swap(self.kind, {**self.attributes, **attributes})
+
     def apply(self, module: nn.Module) -> None:
         module.__class__ = self.kind
         vars(module).update(self.attributes)

@@ -1,5 +1,6 @@
 """A name proves no formula: forks keep their classes' names. So copies of the old and the new module are compared."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import opkit
 from opkit.backends.torch_private import detached_copy, without_autocast
 from opkit.errors import describe_error
 from opkit.nn.patching.inspection import Unsure
+from opkit.nn.patching.precision import precision_difference
 from opkit.nn.patching.swap import Swap
 
 _TOLERANCE = 1e-4  # of the largest value; an unbiased variance over 768 channels is 7e-4 off
@@ -25,6 +27,8 @@ class Call:
     name: str  # ends the phrase "a trial of"
     options: Mapping[str, object] = field(default_factory=dict)  # the arguments after the input
     training: bool = False  # in training mode with gradients, or in eval mode without
+    chunked: bool = False  # then a host that cannot make the call is not held to it
+    autocast: bool = False  # then only the precision is compared
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,8 @@ class Trials:
 
         `make_input` gives a small fp32 tensor. Both copies get the swaps in `norms`, which go by the names of children.
         """
-        key = _fingerprint(module), swap.kind, _frozen(swap.attributes)
+        options = [(name, value) for name, value in calls[0].options.items() if not isinstance(value, Tensor)]
+        key = _fingerprint(module), swap.kind, _frozen(swap.attributes), _frozen(options)
         if key not in self._objections:
             with _undisturbed():
                 self._objections[key] = _objection(module, swap, make_input, calls, norms)
@@ -71,20 +76,25 @@ def _objection(
         new, before = detached_copy(old), _fingerprint(old)
         swap.apply(new)
         for call in calls:
-            x = make_input()
-            try:
-                expected = _run(old, x, call)
-            except Exception:
-                if call.options.get("chunk_size"):  # hosts chunk with helpers whose packages may be missing
-                    continue
-                raise
-            if difference := _difference(expected, _run(new, x, call)):
+            if difference := _compare_call(old, new, make_input(), call):
                 return f"{difference} in a trial of {call.name}"
             if _fingerprint(old) != before:
                 return f"has another effect: it changes its own attributes in a trial of {call.name}"
     except Exception as error:
         return f"cannot be compared with opkit's: a trial on the CPU failed ({describe_error(error).splitlines()[0]})"
     return None
+
+
+def _compare_call(old: nn.Module, new: nn.Module, x: Tensor, call: Call) -> str | None:
+    if call.autocast:
+        return precision_difference(lambda: _run(old, x, call).result, lambda: _run(new, x, call).result)
+    try:
+        expected = _run(old, x, call)
+    except Exception:
+        if call.chunked:  # hosts chunk with helpers whose packages may be missing
+            return None
+        raise
+    return _difference(expected, _run(new, x, call))
 
 
 def _run(module: nn.Module, x: Tensor, call: Call) -> _Outcome:
@@ -158,7 +168,8 @@ def _undisturbed() -> Iterator[None]:
     """The trial neither feels the caller's settings nor moves its random numbers."""
     with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        with without_autocast(), _without_onednn(), opkit.backend("reference"):
+        quietly = warnings.catch_warnings(action="ignore")  # hosts warn of a missing GPU
+        with without_autocast(), _without_onednn(), opkit.backend("reference"), quietly:
             yield
 
 

@@ -1,49 +1,36 @@
-"""Recognising the triangle modules of Protenix, RNAPro and OpenFold."""
+"""Holding a triangle module to the hosts' descriptions, and planning its swap."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from opkit.kernels.attention.shapes import WIDTHS
-from opkit.nn.attention_kernels import OLDEST_ARCHITECTURE, too_old
+from opkit.nn.attention_kernels import OLDEST_ARCHITECTURE, OWN_KERNELS, too_old
 from opkit.nn.patching import gpus, modules
-from opkit.nn.patching.inspection import Unsure, check_class, check_instance, forward_arguments, named_ancestor, setting
+from opkit.nn.patching.description import Attention, Host, Layer, Multiplication
+from opkit.nn.patching.inspection import (
+    Unsure,
+    check_class,
+    check_instance,
+    check_linear,
+    first_sure,
+    forward_arguments,
+    named_ancestor,
+    setting,
+)
 from opkit.nn.patching.norms import plan_norm
 from opkit.nn.patching.swap import Swap
 from opkit.nn.patching.trial import Call, Trials
 
-ATTENTION_NAMES = ("TriangleAttention", "TriangleAttentionStartingNode", "TriangleAttentionEndingNode")
-MULTIPLICATION_NAMES = (
-    "TriangleMultiplicativeUpdate",
-    "TriangleMultiplicationOutgoing",
-    "TriangleMultiplicationIncoming",
-)
-_LINEAR_NAMES = ("Linear", "OpenfoldLinear")
-
-# Each argument that a host may take beside its input and mask, with the value that asks for plain torch.
-_ATTENTION_OPTIONS = {
-    "chunk_size": None,
-    "inplace_safe": False,
-    "triangle_attention": "torch",
-    "use_cuequivariance_attention": False,
-    "use_deepspeed_evo_attention": False,
-    "use_lma": False,
-    "use_memory_efficient_kernel": False,
-}
-_MULTIPLICATION_OPTIONS = {
-    "inplace_safe": False,
-    "_add_with_inplace": False,
-    "_inplace_chunk_size": 256,
-    "triangle_multiplicative": "torch",
-    "use_cuequivariance_multiplicative_update": False,
-}
-
 # A module is tried on each call whose options it takes. Chunks of 2 leave a remainder of the trial's 5 tokens.
 _TOKENS = 5
 _IN_PLACE, _ADDING = {"inplace_safe": True}, {"_add_with_inplace": True}
+_CHUNKS, _TRANSPOSED = {"chunk_size": 2}, {"transpose_bias": True}
 _CALLS = (
     Call("inference"),
     Call("inference without a mask", {"mask": None}),
@@ -51,36 +38,142 @@ _CALLS = (
     Call("training", _ADDING, training=True),  # which means nothing without `inplace_safe`
     Call("an in-place call", _IN_PLACE),
     Call("an in-place call", _IN_PLACE | _ADDING),
-    Call("a chunked call", {"chunk_size": 2}),
-    Call("a chunked call in training", {"chunk_size": 2}, training=True),
-    Call("a chunked in-place call", _IN_PLACE | {"chunk_size": 2}),
+    Call("a chunked call", _CHUNKS, chunked=True),
+    Call("a chunked call in training", _CHUNKS, training=True, chunked=True),
+    Call("a chunked in-place call", _IN_PLACE | _CHUNKS, chunked=True),
     Call("a chunked in-place call", _IN_PLACE | _ADDING | {"_inplace_chunk_size": 2}),
+    Call("a call with a transposed bias", _TRANSPOSED),
+    Call("training with a transposed bias", _TRANSPOSED, training=True),
+    Call("a chunked call with a transposed bias", _TRANSPOSED | _CHUNKS, chunked=True),
+    Call("inference under autocast", autocast=True),
+    Call("training under autocast", training=True, autocast=True),
+)
+# What an in-place call does to z. The trial finds out. A module that does none of these gets the first one's reason.
+_WRITES = (
+    {"writes_input": True, "writes_only_sums": False},
+    {"writes_input": True, "writes_only_sums": True},  # as the fused multiplications of OpenFold and OpenFold3
+    {"writes_input": False, "writes_only_sums": False},  # as opkit.nn's own modules, and some forks
 )
 
 
-def plan_attention(module: nn.Module, known: type, kernel: str, trials: Trials) -> Swap:
-    check_instance(module, "it", children=("layer_norm", "linear", "mha"))
-    mha, projections = module.get_submodule("mha"), [f"linear_{letter}" for letter in "qkvgo"]
-    check_instance(mha, "its mha", children=projections)
-    check_class(mha, named_ancestor(mha, ["Attention"]) or type(mha), "its mha")
-    _check_linears(module, ["linear", *(f"mha.{name}" for name in projections)])
-    norms = _plan_norms(module, trials, "layer_norm")
+class Triangles:
+    """Plans the swaps of one model's triangle modules."""
 
-    heads, width = module.get_parameter("linear.weight").shape
-    head_width = len(mha.get_parameter("linear_q.weight")) // max(heads, 1)
-    if kernel in ("opkit", "triattention"):
-        _check_kernels_fit(head_width, module.get_parameter("linear.weight").device)
-    if isinstance(module, modules.HostCall):
-        return Swap(type(module), {"kernel": kernel})
+    def __init__(self, hosts: Sequence[Host], attention: str, multiplication: str, trials: Trials) -> None:
+        self._hosts, self._attention, self._multiplication, self._trials = hosts, attention, multiplication, trials
 
-    check_class(module, known, "it")
-    inf, starting = setting(module, "inf", (float, int)), setting(module, "starting", bool)
+    def plan(self, module: nn.Module) -> Swap | None:
+        """None if no host has a triangle module of that name."""
+        if isinstance(module, modules.HostCall):
+            return self._with_another_kernel(module)
+        # Hosts share their class names, so it is the parts and arguments that tell them apart.
+        named = [
+            (_misfits(module, host, layer), partial(self._plan_as, module, host, layer, known))
+            for host in self._hosts
+            for layer in host.layers
+            if (known := named_ancestor(module, layer.classes))
+        ]
+        if not named:
+            return None
+        fewest = min(misfits for misfits, _ in named)
+        return first_sure(plan for misfits, plan in named if misfits == fewest)
+
+    def _with_another_kernel(self, module: modules.HostCall) -> Swap:
+        if isinstance(module, modules.PatchedAttention):
+            _check_kernels_fit(self._attention, module.c_hidden, next(module.parameters()).device)
+            return Swap(type(module), {"kernel": self._attention})
+        return Swap(type(module), {"kernel": self._multiplication})
+
+    def _plan_as(self, module: nn.Module, host: Host, layer: Attention | Multiplication, known: type) -> Swap:
+        _check_parts(module, host, layer)
+        norms = {
+            path: plan_norm(module.get_submodule(path), self._hosts, self._trials, f"its {path}")
+            for path in layer.norms
+        }
+        check_class(module, known, "it")
+        if isinstance(layer, Attention):
+            kernel, swaps = self._attention, [_attention_swap(module, host, layer, self._attention)]
+        else:
+            kernel, swaps = self._multiplication, _multiplication_swaps(module, layer)
+        swap = first_sure(partial(self._tried, module, host, layer, swap, norms) for swap in swaps)
+        return swap.having(kernel=kernel)
+
+    def _tried(self, module: nn.Module, host: Host, layer: Layer, swap: Swap, norms: Mapping[str, Swap]) -> Swap:
+        """The swap with the host's calling convention, once it has passed a trial."""
+        arguments = forward_arguments(module, layer.inputs, host.options_of(layer))
+        defaults = {name: given.default for name, given in arguments.items() if given.default is not given.empty}
+        names = {layer.arguments.get(name, name): name for name in list(arguments)[1:]}  # by their meanings
+        if len(names) < len(arguments) - 1:
+            raise Unsure("two of its arguments are described as meaning the same")
+        swap = swap.having(
+            host_parts=layer.parts,
+            host_arguments=tuple(arguments),
+            host_defaults=defaults,
+            host_names={meaning: name for meaning, name in names.items() if meaning != name},
+            kernel="torch",
+        )
+
+        # Not symmetric, so that swapped axes show, and every row and column keeps a pair.
+        mask = torch.ones(2, _TOKENS, _TOKENS, dtype=torch.float32, device="cpu").tril(1)
+        plain = {"mask": mask, **layer.OPTIONS, **host.switches}
+        optional = {meaning for meaning, name in names.items() if meaning != "mask" or name in defaults}
+        calls = [
+            replace(call, options={name: call.options.get(meaning, plain[meaning]) for meaning, name in names.items()})
+            for call in _CALLS
+            if call.options.keys() <= optional
+        ]
+        width = swap.attributes["c_in" if isinstance(layer, Attention) else "c_z"]
+        shape: Any = *mask.shape, width
+        self._trials.compare(module, swap, lambda: torch.randn(shape, dtype=torch.float32), calls, norms)
+        return swap
+
+
+def _misfits(module: nn.Module, host: Host, layer: Layer) -> int:
+    """How many described parts the module lacks, and how many of its arguments are not described."""
+    present = dict(module.named_modules(remove_duplicate=False))
+    arguments = inspect.signature(module.forward).parameters.keys()
+    return len(layer.parts - present.keys()) + len(arguments - {*layer.inputs, *host.options_of(layer)})
+
+
+def _check_parts(module: nn.Module, host: Host, layer: Layer) -> None:
+    """Raise unless the module holds the described parts, and nothing else."""
+    children: dict[str, list[str]] = {}
+    for names in (path.split(".") for path in layer.parts):
+        for depth, name in enumerate(names):
+            children.setdefault(".".join(names[:depth]), []).append(name)
+    for path, names in children.items():  # a parent comes before its children, so each is known to exist
+        container, subject = module.get_submodule(path), f"its {path}" if path else "it"
+        check_instance(container, subject, children=names)
+        if path and (known := named_ancestor(container, host.containers)):
+            check_class(container, known, subject)
+    for path in layer.parts:
+        if path not in layer.norms:
+            check_linear(module.get_submodule(path), host.linears, f"its {path}")
+
+
+def _described(module: nn.Module, name_or_value: object, kind: type | tuple[type, ...]) -> Any:
+    return setting(module, name_or_value, kind) if isinstance(name_or_value, str) else name_or_value
+
+
+def _weight(module: nn.Module, path: str) -> torch.Tensor:
+    return module.get_parameter(f"{path}.weight")
+
+
+def _attention_swap(module: nn.Module, host: Host, layer: Attention, kernel: str) -> Swap:
+    heads, width = _weight(module, layer.pair_bias).shape
+    head_width = len(_weight(module, layer.q)) // max(heads, 1)
+    _check_kernels_fit(kernel, head_width, _weight(module, layer.q).device)
+    inf, starting = _described(module, layer.inf, (float, int)), _described(module, layer.starting, bool)
     kind = modules.PatchedStartingNode if starting else modules.PatchedEndingNode
     swap = Swap(kind, {"c_in": width, "c_hidden": head_width, "no_heads": heads, "inf": inf, "starting": starting})
-    return _tried(module, swap, norms, width, _ATTENTION_OPTIONS, kernel, trials)
+    if layer.unchunked_by in inspect.signature(module.forward).parameters:
+        return swap.having(unchunked_by=(layer.unchunked_by, host.switches[layer.unchunked_by]))
+    return swap
 
 
-def _check_kernels_fit(head_width: int, device: torch.device) -> None:
+def _check_kernels_fit(kernel: str, head_width: int, device: torch.device) -> None:
+    if kernel not in OWN_KERNELS:
+        return
     if head_width > WIDTHS[-1]:
         raise Unsure(f"its heads are {head_width} wide, and opkit's kernels take at most {WIDTHS[-1]}")
     for index, arch in gpus.architectures(device).items():
@@ -89,67 +182,11 @@ def _check_kernels_fit(head_width: int, device: torch.device) -> None:
             raise Unsure(too_old(f"cuda:{index}", arch) + hint)
 
 
-def plan_multiplication(module: nn.Module, known: type, kernel: str, trials: Trials) -> Swap:
-    projections = [f"linear_{name}" for name in ("a_p", "a_g", "b_p", "b_g", "z", "g")]
-    check_instance(module, "it", children=("layer_norm_in", "layer_norm_out", *projections))
-    _check_linears(module, projections)
-    norms = _plan_norms(module, trials, "layer_norm_in", "layer_norm_out")
-    if len({module.get_submodule(name).eps for name in norms}) > 1:
+def _multiplication_swaps(module: nn.Module, layer: Multiplication) -> list[Swap]:
+    """One for each way of writing to z."""
+    if len({module.get_submodule(path).eps for path in layer.norms}) > 1:
         raise Unsure("its two norms differ in eps, and the fused kernels take one")
-    if isinstance(module, modules.HostCall):
-        return Swap(type(module), {"kernel": kernel})
-
-    check_class(module, known, "it")
-    width, hidden = module.get_parameter("linear_z.weight").shape
-    outgoing = setting(module, "_outgoing", bool)
+    width, hidden = _weight(module, layer.p_out).shape
+    outgoing = _described(module, layer.outgoing, bool)
     kind = modules.PatchedOutgoing if outgoing else modules.PatchedIncoming
-
-    def tried(writes_input: bool) -> Swap:
-        swap = Swap(kind, {"c_z": width, "c_hidden": hidden, "_outgoing": outgoing, "writes_input": writes_input})
-        return _tried(module, swap, norms, width, _MULTIPLICATION_OPTIONS, kernel, trials)
-
-    with suppress(Unsure):
-        return tried(writes_input=False)  # as opkit.nn's own modules, and some forks
-    return tried(writes_input=True)
-
-
-def _check_linears(module: nn.Module, names: list[str]) -> None:
-    """opkit's modules read the parameters of these, and never call them."""
-    for name in names:
-        linear, subject = module.get_submodule(name), f"its {name}"
-        if not isinstance(linear, nn.Linear):
-            raise Unsure(f"{subject} is a {type(linear).__name__}, not a torch.nn.Linear")
-        check_instance(linear, subject, parameters=("weight", "bias"))
-        for kind in type(linear).__mro__:
-            if kind is not nn.Module and "forward" in vars(kind) and kind.__name__ not in _LINEAR_NAMES:
-                raise Unsure(f"{subject} is of the subclass {kind.__name__}, which has its own forward")
-        if getattr(linear, "precision", None) is not None:
-            raise Unsure(f"{subject} has its own precision")
-
-
-def _plan_norms(module: nn.Module, trials: Trials, *names: str) -> dict[str, Swap]:
-    return {name: plan_norm(module.get_submodule(name), trials, f"its {name}") for name in names}
-
-
-def _tried(
-    module: nn.Module,
-    swap: Swap,
-    norms: Mapping[str, Swap],
-    width: int,
-    plain: Mapping[str, object],
-    kernel: str,
-    trials: Trials,
-) -> Swap:
-    """The swap with the host's calling convention and the kernel, once it has passed a trial."""
-    arguments = forward_arguments(module, ("x", "z"), ("mask", *plain))
-    defaults = {name: given.default for name, given in arguments.items() if given.default is not given.empty}
-    attributes = {**swap.attributes, "host_arguments": tuple(arguments), "host_defaults": defaults}
-
-    # Not symmetric, so that swapped axes show, and every row and column keeps a pair.
-    mask = torch.ones(2, _TOKENS, _TOKENS, dtype=torch.float32, device="cpu").tril(1)
-    usual = {name: value for name, value in {"mask": mask, **plain}.items() if name in arguments}
-    optional = arguments.keys() if "mask" in defaults else arguments.keys() - {"mask"}
-    calls = [replace(call, options={**usual, **call.options}) for call in _CALLS if call.options.keys() <= optional]
-    in_torch = replace(swap, attributes={**attributes, "kernel": "torch"})
-    trials.compare(module, in_torch, lambda: torch.randn(*mask.shape, width, dtype=torch.float32), calls, norms)
-    return replace(swap, attributes={**attributes, "kernel": kernel})
+    return [Swap(kind, {"c_z": width, "c_hidden": hidden, "_outgoing": outgoing, **writes}) for writes in _WRITES]
