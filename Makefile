@@ -1,7 +1,7 @@
 # Each target runs in the first Python that has what it needs: $PYTHON, python3 or .venv. Failing that it makes .venv.
 with_python = python="$$(python3 scripts/find_python.py $(1))" && "$$python"
 
-.PHONY: demo test lint dist check-install test-wheel
+.PHONY: demo test test-hosts lint dist check-install test-wheel
 
 demo: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 demo:
@@ -10,6 +10,10 @@ demo:
 # For example: make test ARGS="-k gelu -x"
 test:
 	@$(call with_python,test) -m pytest --numprocesses=logical --maxprocesses=8 --dist=loadgroup $(ARGS)
+
+# On the real Protenix, Boltz and OpenFold3, which the first run installs in .hosts.
+test-hosts:
+	@$(call with_python,dev) -m pytest tests/hosts/real_hosts.py $(ARGS)
 
 lint:
 	@$(call with_python,dev) -m ruff check . && "$$python" -m ruff format --check . && "$$python" -m mypy

@@ -22,7 +22,7 @@ EXPLAINED_AT = {
     "gather_messages": "neighbors.md#messages",
     "pass_messages": "neighbors.md#messages",
     "OpModule": "#any-op-as-a-module",
-    "patch": "moving.md#patching-a-model",
+    "patch": "patch.md",
     "TriangleAttention": "triangle.md#attention-modules",
     "TriangleMultiplicativeUpdate": "triangle.md#multiplication-modules",
 }

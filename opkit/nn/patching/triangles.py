@@ -78,7 +78,7 @@ class Triangles:
         fewest = min(misfits for misfits, _ in named)
         return first_sure(plan for misfits, plan in named if misfits == fewest)
 
-    def _with_another_kernel(self, module: modules.HostCall) -> Swap:
+    def _with_another_kernel(self, module: nn.Module) -> Swap:
         if isinstance(module, modules.PatchedAttention):
             _check_kernels_fit(self._attention, module.c_hidden, next(module.parameters()).device)
             return Swap(type(module), {"kernel": self._attention})
@@ -166,7 +166,7 @@ def _attention_swap(module: nn.Module, host: Host, layer: Attention, kernel: str
     inf, starting = _described(module, layer.inf, (float, int)), _described(module, layer.starting, bool)
     kind = modules.PatchedStartingNode if starting else modules.PatchedEndingNode
     swap = Swap(kind, {"c_in": width, "c_hidden": head_width, "no_heads": heads, "inf": inf, "starting": starting})
-    if layer.unchunked_by in inspect.signature(module.forward).parameters:
+    if layer.unchunked_by and layer.unchunked_by in inspect.signature(module.forward).parameters:
         return swap.having(unchunked_by=(layer.unchunked_by, host.switches[layer.unchunked_by]))
     return swap
 

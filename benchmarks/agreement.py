@@ -1,0 +1,80 @@
+"""One step of a stack, and how far two such steps lie apart."""
+
+import statistics
+from contextlib import ExitStack
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.stacks import Inputs, Options, Stack
+
+
+@dataclass(frozen=True)
+class Mode:
+    training: bool  # forward and backward, with the host's dropout and checkpoints
+    options: Options
+
+
+MODES = {
+    "training": Mode(True, Options()),
+    "inference": Mode(False, Options()),
+    "in-place": Mode(False, Options(in_place=True)),
+    "chunked": Mode(False, Options(in_place=True, chunk_size=4)),
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    outputs: list[Tensor]
+    gradients: list[Tensor]  # of the inputs and parameters that have one
+
+
+def step(stack: Stack, model: nn.Module, inputs: Inputs, mode: Mode, bf16: bool = False) -> Step:
+    """Steps in one dtype draw the same dropout masks, since `patch` leaves dropout to the host."""
+    torch.manual_seed(0)
+    tokens, device = len(inputs["mask"]), inputs["mask"].device.type
+    leaves = {name: inputs[name].clone().requires_grad_(mode.training) for name in stack.shapes(tokens)}
+    model.train(mode.training).zero_grad()
+    with torch.set_grad_enabled(mode.training), torch.autocast(device, torch.bfloat16, enabled=bf16):
+        outputs = [_without_padding(out, tokens) for out in stack.call(model, inputs | leaves, mode.options)]
+    if mode.training:
+        torch.autograd.backward(outputs, [_upstream(out) for out in outputs])
+    gradients = [leaf.grad for leaf in (*leaves.values(), *model.parameters()) if leaf.grad is not None]
+    model.zero_grad()
+    return Step([out.detach() for out in outputs], gradients)
+
+
+def without_dropout(*models: nn.Module) -> ExitStack:
+    """For steps in different dtypes, which need not draw the same masks. The hosts keep their rates in many places."""
+    restore = ExitStack()
+    for module in nn.ModuleList(models).modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, float) and (name == "p" or "drop" in name):
+                restore.enter_context(mock.patch.object(module, name, 0.0))
+    return restore
+
+
+def _without_padding(out: Tensor, tokens: int) -> Tensor:
+    """In a row with every key masked, what attention gives depends on the kernel."""
+    return out[..., :-1, :-1, :] if out.shape[-3:-1] == (tokens, tokens) else out[..., :-1, :]
+
+
+def _upstream(out: Tensor) -> Tensor:
+    generator = torch.Generator(out.device).manual_seed(1)
+    return torch.randn(out.shape, generator=generator, device=out.device, dtype=torch.bfloat16).to(out.dtype)
+
+
+def worst_error(found: list[Tensor], expected: list[Tensor]) -> float:
+    """The largest relative L2 error of any tensor, or NaN if one has a NaN.
+
+    Some gradients are zero but for rounding, such as that of a bias under a softmax. So no tensor counts as smaller
+    than a tenth of the median one.
+    """
+    sizes = [tensor.float().norm().item() for tensor in expected]
+    least = statistics.median(sizes) / 10
+    errors = [
+        (a.float() - b.float()).norm() / max(size, least) for a, b, size in zip(found, expected, sizes, strict=True)
+    ]
+    return torch.stack(errors).max().item()

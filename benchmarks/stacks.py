@@ -1,0 +1,186 @@
+"""The hosts' stacks at their released widths: how each is built, what it is given, and how it is called."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from scipy.stats import truncnorm
+from torch import Tensor, nn
+
+from benchmarks.hosts import load
+
+SINGLE, PAIR = 384, 128
+Inputs = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a call asks of the host. Each takes those that it has."""
+
+    in_place: bool = False
+    chunk_size: int | None = None
+    kernels: bool = False  # cuEquivariance's
+
+
+@dataclass(frozen=True)
+class Stack:
+    construct: Callable[[int], nn.Module]  # from the number of blocks
+    shapes: Callable[[int], dict[str, Sequence[int]]]  # of the inputs that get gradients, from the number of tokens
+    call: Callable[[Any, Inputs, Options], list[Tensor]]
+
+    def build(self, blocks: int) -> nn.Module:
+        """With random weights throughout, since the hosts' zeros would hide every layer."""
+        with mock.patch.object(truncnorm, "rvs", lambda size, **_: np.zeros(size)):  # which takes seconds
+            model = self.construct(blocks)
+        with torch.no_grad():
+            for name, parameter in model.named_parameters():
+                if parameter.dim() > 1:
+                    parameter.normal_(std=0.7 / parameter.shape[-1] ** 0.5)
+                else:
+                    parameter.normal_(mean=float(name.endswith("weight")), std=0.1)
+        return model
+
+    def inputs(self, tokens: int, sequences: int, device: str = "cpu") -> Inputs:
+        """The last token is padding."""
+        mask = (torch.arange(tokens) < tokens - 1).float()
+        drawn = {name: torch.randn(shape) for name, shape in self.shapes(tokens).items()}
+        fixed = {"mask": mask, "pair_mask": mask[:, None] * mask, "msa": torch.randint(20, (sequences, tokens))}
+        return {name: tensor.to(device) for name, tensor in (drawn | fixed).items()}
+
+
+def _single_and_pair(
+    tokens: int, batch: Sequence[int] = (1,), single: int = SINGLE, pair: int = PAIR
+) -> dict[str, Sequence[int]]:
+    return {"s": (*batch, tokens, single), "z": (*batch, tokens, tokens, pair)}
+
+
+def _protenix_pairformer(blocks: int, **widths: object) -> Any:
+    return load("protenix.model.modules.pairformer").PairformerStack(n_blocks=blocks, blocks_per_ckpt=1, **widths)
+
+
+def _protenix_keywords(options: Options) -> dict[str, object]:
+    """Protenix never masks pairs, and its other layers could not keep padding apart."""
+    kernel = "cuequivariance" if options.kernels else "torch"
+    switches = {"triangle_attention": kernel, "triangle_multiplicative": kernel}
+    return {"pair_mask": None, "inplace_safe": options.in_place, "chunk_size": options.chunk_size, **switches}
+
+
+def _call_protenix_pairformer(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    return list(model(x["s"], x["z"], **_protenix_keywords(options)))
+
+
+def _protenix_msa(blocks: int) -> Any:
+    """It takes the first 2,048 sequences, so that it draws no random numbers."""
+    depth = {"train": 2048, "test": 2048}
+    sampling = {"enable": True, "strategy": "topk", "sample_cutoff": depth, "min_size": depth}
+    return load("protenix.model.modules.pairformer").MSAModule(n_blocks=blocks, msa_configs=sampling)
+
+
+def _call_protenix_msa(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    deleted = (x["msa"] < 2).float()
+    features = {"msa": x["msa"], "has_deletion": deleted, "deletion_value": deleted / 2}
+    return [model(features, x["z"], x["s"], **_protenix_keywords(options))]
+
+
+def _protenix_diffusion(blocks: int) -> Any:
+    module = load("protenix.model.modules.transformer")
+    return module.DiffusionTransformer(c_a=768, c_s=SINGLE, c_z=PAIR, n_blocks=blocks, n_heads=16, blocks_per_ckpt=1)
+
+
+def _diffusion_shapes(tokens: int, samples: int = 5) -> dict[str, Sequence[int]]:
+    return {"a": (samples, tokens, 768), "s": (samples, tokens, SINGLE), "z": (1, tokens, tokens, PAIR)}
+
+
+def _call_protenix_diffusion(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    return [model(x["a"], x["s"], x["z"], inplace_safe=options.in_place, chunk_size=options.chunk_size)]
+
+
+def _boltz_pairformer(blocks: int) -> Any:
+    module = load("boltz.model.layers.pairformer")
+    return module.PairformerModule(SINGLE, PAIR, blocks, activation_checkpointing=True, v2=True)
+
+
+def _call_boltz_pairformer(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    return list(model(x["s"], x["z"], x["mask"][None], x["pair_mask"][None], use_kernels=options.kernels))
+
+
+def _boltz_msa(blocks: int) -> Any:
+    module = load("boltz.model.modules.trunkv2")
+    return module.MSAModule(64, PAIR, SINGLE, blocks, msa_dropout=0.15, z_dropout=0.25, activation_checkpointing=True)
+
+
+def _call_boltz_msa(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    msa, mask = x["msa"][None], x["mask"][None]
+    features = dict.fromkeys(("has_deletion", "deletion_value", "msa_paired"), (msa < 2).float())
+    features |= {"msa": msa, "msa_mask": mask.expand_as(msa), "token_pad_mask": mask}
+    return [model(x["z"], x["s"], features, use_kernels=options.kernels)]
+
+
+_OPENFOLD3 = {"transition_type": "swiglu", "blocks_per_ckpt": 1, "use_reentrant": False, "inf": 1e9}
+
+
+def _openfold3_pairformer(blocks: int) -> Any:
+    single = {"c_s": SINGLE, "c_hidden_pair_bias": 24, "no_heads_pair_bias": 16, "transition_n": 4}
+    pair = {"c_z": PAIR, "c_hidden_mul": PAIR, "c_hidden_pair_att": 32, "no_heads_pair": 4, "pair_dropout": 0.25}
+    stack = load("openfold3.core.model.latent.pairformer").PairFormerStack
+    return stack(no_blocks=blocks, fuse_projection_weights=False, **single, **pair, **_OPENFOLD3)
+
+
+def _openfold3_keywords(options: Options) -> dict[str, object]:
+    switches = {"use_cueq_triangle_kernels": options.kernels}
+    return {"inplace_safe": options.in_place, "chunk_size": options.chunk_size, **switches}
+
+
+def _call_openfold3_pairformer(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    return list(model(x["s"], x["z"], x["mask"][None], x["pair_mask"][None], **_openfold3_keywords(options)))
+
+
+def _openfold3_templates(blocks: int) -> Any:
+    """With the fused multiplication, which is an option of every stack."""
+    widths = {"c_t": 64, "c_hidden_tri_att": 16, "c_hidden_tri_mul": 64, "no_heads": 4, "pair_transition_n": 2}
+    settings = {"dropout_rate": 0.25, "tri_mul_first": True, "ckpt_per_template": False}
+    stack = load("openfold3.core.model.latent.template_module").TemplatePairStack
+    return stack(no_blocks=blocks, fuse_projection_weights=True, **widths, **settings, **_OPENFOLD3)
+
+
+def _call_openfold3_templates(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    return [model(x["z"], x["pair_mask"][None, None], **_openfold3_keywords(options))]
+
+
+def _esmfold(blocks: int) -> nn.Module:
+    """transformers does not import without its dependencies, so it comes from your Python."""
+    config = load("transformers.models.esm.configuration_esm").TrunkConfig()
+    block = load("transformers.models.esm.modeling_esmfold").EsmFoldTriangularSelfAttentionBlock
+    return nn.ModuleList(block(config) for _ in range(blocks))
+
+
+def _call_esmfold(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    s, z = x["s"], x["z"]
+    for block in model:
+        s, z = block(s, z, mask=x["mask"][None].long(), chunk_size=options.chunk_size)
+    return [s, z]
+
+
+_unbatched = partial(_single_and_pair, batch=())
+STACKS = {
+    "protenix-pairformer": Stack(_protenix_pairformer, _unbatched, _call_protenix_pairformer),
+    "protenix-v2-pairformer": Stack(
+        partial(_protenix_pairformer, c_z=256, hidden_scale_up=True),
+        partial(_unbatched, pair=256),
+        _call_protenix_pairformer,
+    ),
+    "protenix-msa": Stack(_protenix_msa, partial(_unbatched, single=449), _call_protenix_msa),
+    "protenix-diffusion": Stack(_protenix_diffusion, _diffusion_shapes, _call_protenix_diffusion),
+    "boltz-pairformer": Stack(_boltz_pairformer, _single_and_pair, _call_boltz_pairformer),
+    "boltz-msa": Stack(_boltz_msa, _single_and_pair, _call_boltz_msa),
+    "openfold3-pairformer": Stack(_openfold3_pairformer, _single_and_pair, _call_openfold3_pairformer),
+    "openfold3-templates": Stack(
+        _openfold3_templates, lambda tokens: {"z": (1, 2, tokens, tokens, 64)}, _call_openfold3_templates
+    ),
+    "esmfold": Stack(_esmfold, partial(_single_and_pair, single=1024), _call_esmfold),
+}
+PINNED = [name for name in STACKS if name != "esmfold"]
