@@ -118,8 +118,7 @@ def main() -> None:
     print(f"# {sizes}, {'bf16 autocast' if args.bf16 else 'fp32'}, on {place}, with torch {torch.__version__}")
     with opkit.backend("emulator" if args.emulator else "auto"):
         for name in args.stacks:
-            for text in compare(name, args):
-                print(text, flush=True)
+            print(*compare(name, args), sep="\n", flush=True)  # at once, since the profiler prints too
 
 
 if __name__ == "__main__":
