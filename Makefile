@@ -1,7 +1,7 @@
 # Each target runs in the first Python that has what it needs: $PYTHON, python3 or .venv. Failing that it makes .venv.
 with_python = python="$$(python3 scripts/find_python.py $(1))" && "$$python"
 
-.PHONY: demo test test-slow lint dist check-install test-wheel
+.PHONY: demo test test-slow test-hosts lint dist check-install test-wheel
 
 demo: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 demo:
@@ -15,6 +15,10 @@ test:
 
 test-slow:
 	@$(pytest) -m slow $(ARGS)
+
+# On the real Protenix, Boltz and OpenFold3, which the first run installs in .hosts.
+test-hosts:
+	@$(call with_python,dev) -m pytest tests/hosts/real_hosts.py $(ARGS)
 
 lint:
 	@$(call with_python,dev) -m ruff check . && "$$python" -m ruff format --check . && "$$python" -m mypy
