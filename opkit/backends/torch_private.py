@@ -148,6 +148,11 @@ def constant_to_dynamo(function: F) -> F:
     return function
 
 
+def hidden_from_dynamo(function: Any) -> Any:
+    """Dynamo then traces nothing that it calls. torch.compiler.disable would import Dynamo at once."""
+    return private("_disable_dynamo")(lambda *args: function(*args))  # it sets an attribute, which no method takes
+
+
 def raw_stream_getter() -> Any:
     """The function from a device index to torch's current stream there. CPU builds lack it."""
     return private("_C._cuda_getCurrentRawStream")
@@ -159,6 +164,11 @@ def add_inductor_decompositions(decompositions: dict[Any, Any]) -> None:
     private("fx.experimental.proxy_tensor.disable_proxy_modes_tracing")
     private("_inductor.decomposition.decompositions").update(decompositions)
     private("_inductor.decomposition.fast_random_decomps").cache_clear()  # a copy of that table
+
+
+def tracing_counted_sizes() -> Any:
+    """A context in which Dynamo keeps an operator whose shapes depend on values. In torch 2.7 `fullgraph` does not."""
+    return private_module("_dynamo.config").patch(capture_dynamic_output_shape_ops=True)
 
 
 def without_proxy_tracing() -> Any:

@@ -1,6 +1,7 @@
 """What an op's mod.py declares itself with."""
 
 from opkit.core.custom import Custom, indices, shaped
+from opkit.core.declare.counted import counted
 from opkit.core.declare.domains import as_number, integers, is_symbolic, one_of, reals
 from opkit.core.declare.dtypes import compute_dtype
 from opkit.core.declare.layout import surely
@@ -24,6 +25,7 @@ __all__ = [
     "ceil_div",
     "column",
     "compute_dtype",
+    "counted",
     "indices",
     "integers",
     "is_symbolic",

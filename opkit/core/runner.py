@@ -9,6 +9,7 @@ from opkit.backends.debugging import debugging, leaving_alone
 from opkit.backends.device import Pass
 from opkit.backends.selection import Backend
 from opkit.backends.torch_private import without_dispatch_modes
+from opkit.core.declare.counted import outside_graphs
 from opkit.core.declare.declaration import Plan, Scalars, Tensors, Wanted
 from opkit.core.declare.domains import Reals
 from opkit.core.declare.layout import layout_key
@@ -71,6 +72,8 @@ class Runner:
             plan = reference.forward_plan(rule, self.formula, frame, reads, scalars)
         else:
             plan = reference.backward_plan(rule, self.formula, frame, reads, wanted, scalars)
+        if frame.uncounted:  # a replay would repeat the sizes of the call that it recorded
+            return _Kept(outside_graphs(declaration.name, frame.uncounted, frame.device, plan), None)
         return _Kept(plan, Recent(most=16) if device is not None and declaration.replay else None)
 
     def _pass(self, forward: bool) -> Pass:

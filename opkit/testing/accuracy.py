@@ -91,7 +91,8 @@ def _errors(evaluate: Evaluate, truths: Values, dtype: torch.dtype, run_working:
         else:
             with Rounding(working, sample) as rounding, at_rounding_points(partial(rounding.coarse, dtype)):
                 values = evaluate(torch.float64)
-        yield {name: _distance(value, truths[name].detach()) for name, value in values.items()}
+        if all(value.shape == truths[name].shape for name, value in values.items()):  # rounding may move a count
+            yield {name: _distance(value, truths[name].detach()) for name, value in values.items()}
 
 
 def _hold_floats(found: Values, truths: Values, errors: Iterator[Values], dtype: torch.dtype, unbiased: bool) -> None:

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opkit.backends.torch_private import tracing_counted_sizes
 from opkit.core.declare.gradients import Saving
 from opkit.core.declare.rule import empties
 from opkit.testing.accuracy import Mismatch, Values, hold_to_formula
 from opkit.testing.cases import Drawn
+from opkit.testing.counted import shapes
 from opkit.testing.trial import Trial, deterministic, in_dtype
 
 _STEPS = (1e-6, 1e-4, 1e-8)  # of each value; any one may agree, since a step can straddle a kink or drown in rounding
@@ -70,6 +72,8 @@ def finite_differences(trial: Trial) -> None:
                 trial.outputs(trial.op.formula, [*inputs[:index], inputs[index] + h * direction, *inputs[index + 1 :]])
                 for h in (step, -step)
             )
+            if not shapes(above) == shapes(below) == shapes(outputs):  # the step has moved a count
+                continue
             changes = [
                 (a - b).nan_to_num(0) if a.is_floating_point() else None for a, b in zip(above, below, strict=True)
             ]
@@ -80,6 +84,8 @@ def finite_differences(trial: Trial) -> None:
             if (estimate - terms.sum()).abs() <= _DIFFERENCE_TOLERANCE * terms.abs().sum() + rounding:
                 break
         else:
+            if not estimates:
+                continue
             raise Mismatch(
                 f"along a random change of {name} the derivative is {terms.sum().item()!r}, "
                 f"and finite differences of forward give {estimates[0]!r}"
@@ -154,7 +160,7 @@ def fake(trial: Trial) -> None:
     op, scalars, wanted = trial.op, trial.scalars, trial.wanted
     with torch.no_grad():
         results = op.runner.forward(trial.backend, trial.tensors, scalars)
-        promised = empties(op.runner.rule.forward(trial.tensors, scalars), trial.tensors)
+        promised = empties(op.runner.rule.forward(trial.tensors, scalars).fitted(results), trial.tensors)
         pairs = list(zip(op.declaration.results, results, promised, strict=True))
         grads = trial.case.upstream(results[: len(op.outputs)])
         if any(wanted) and any(grad is not None for grad in grads):
@@ -166,6 +172,8 @@ def fake(trial: Trial) -> None:
         found, told = (f"{t.dtype} on {t.device}, shape {tuple(t.shape)}, strides {t.stride()}" for t in both)
         if found != told:
             raise Mismatch(f"{name} is {found}; torch.compile is told {told}")
+    if trial.counts:  # meta tensors cannot, and `compiled` traces the count
+        return
     metas = [
         t if t is None else torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
         for t in trial.tensors
@@ -179,6 +187,6 @@ def compiled(trial: Trial) -> None:
     op, scalars = trial.op, trial.scalars
     torch.compiler.reset()
     function = torch.compile(lambda *tensors: op(*tensors, *scalars), fullgraph=True, dynamic=True, backend="aot_eager")
-    with deterministic():
+    with deterministic(), tracing_counted_sizes():
         found = trial.everything(lambda *args: function(*args[: len(op.tensors)]))
         trial.hold_same(found, trial.everything(), "under torch.compile")

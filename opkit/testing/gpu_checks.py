@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opkit.backends.replay import recording_after
+from opkit.testing.counted import require_refusal
 from opkit.testing.trial import Trial, deterministic
 
 HUGE_ELEMENTS = 2**31
@@ -50,6 +51,10 @@ def graph(trial: Trial) -> None:
     other, captured = trial.with_other_values(), torch.cuda.CUDAGraph()
     grads = other.case.upstream(other.outputs())
     expected = other.everything(grads=grads)
+    if trial.counts:
+        with torch.cuda.graph(captured):
+            _refill(trial, other)  # torch warns of an empty graph
+            return require_refusal(trial.outputs, "in a CUDA graph's capture")
     with torch.cuda.graph(captured):
         found = trial.everything(grads=grads)
     captured.replay()  # twice, which shows scratch memory that is zeroed only once

@@ -17,6 +17,7 @@ from opkit.backends.torch_versions import allowing_tf32
 from opkit.core.declare.declaration import Wanted
 from opkit.core.declare.gradients import wanted_gradients
 from opkit.core.op import Op
+from opkit.testing import counted
 from opkit.testing.accuracy import Mismatch, Values, hold_close, hold_equal, hold_to_formula
 from opkit.testing.cases import Case, describe
 
@@ -96,7 +97,7 @@ class Trial:
         tensors = tensors or self.tensors
         leaves = [t for t in tensors if t is not None and t.requires_grad]
         used = [(out, grad) for out, grad in zip(outputs, grads, strict=True) if grad is not None and out.requires_grad]
-        if used:
+        if used and all(out.shape == grad.shape for out, grad in used):  # else rounding has moved a count
             roots, seeds = zip(*used, strict=True)
             found = iter(torch.autograd.grad(roots, leaves, seeds, materialize_grads=True, **options))
         else:
@@ -126,7 +127,18 @@ class Trial:
         has_work = all(t is None or t.numel() for t in (*outputs, *self.tensors))
         if self.runs_kernel and has_work and launch_counts.total() == before:
             raise Mismatch("no kernel was launched")
-        self.hold_outputs(outputs)
+        if not self._rounding_decided(outputs):
+            self.hold_outputs(outputs)
+
+    @property
+    def counts(self) -> bool:
+        return counted.counts(self.op, self.tensors, self.scalars)
+
+    def _rounding_decided(self, outputs: Sequence[Tensor]) -> bool:
+        def evaluate(dtype: torch.dtype) -> tuple[Tensor, ...]:
+            return as_tuple(self.op.formula(*in_dtype(self.tensors, dtype), *self.scalars))
+
+        return self.counts and counted.rounding_decided(outputs, evaluate, self.dtype_of(outputs))
 
     def hold_outputs(self, outputs: Sequence[Tensor]) -> None:
         hold_to_formula(
@@ -140,7 +152,7 @@ class Trial:
         outputs = as_tuple(self.op(*self.tensors, *self.scalars))  # in the kernel's order, as what it saved is
         node: Any = next((out.grad_fn for out in outputs if out.grad_fn), None)
         grads = self.case.upstream(outputs)
-        if node is not None and any(grad is not None for grad in grads):
+        if node is not None and any(grad is not None for grad in grads) and not self._rounding_decided(outputs):
             saved = node.saved_tensors
             self.hold_gradients(self.gradients(outputs, grads), outputs, grads, saved)
 

@@ -53,6 +53,8 @@ class Binding:
         self._arguments, outputs = [*tensors, *self._scalars], f"({', '.join('Tensor' for _ in returned)})"
         public = Kernels(self._run, self._fake, self._autograd, self._vmap, self._autocast)
         pinned = public._replace(fake=lambda *args: self._fake(*map(_guarded, args)))
+        if runner.rule.may_count:  # a graph may break at it, and Dynamo then calls it
+            pinned = Kernels._make(map(torch_private.hidden_from_dynamo, pinned))
         with registry.registering:
             self._namespace, self._private = registry.claim_namespace(op.source), f"_{name}_{op.source.digest}"
             versions = _loaded.setdefault((self._namespace, name), [])
@@ -123,7 +125,7 @@ class Binding:
         for tell in self.on_trace:
             tell()
         _, tensors, scalars = self.split(args)
-        return empties(self.runner.rule.forward(tensors, scalars), tensors)
+        return empties(self.runner.rule.forward(tensors, scalars).traced(), tensors)
 
     def _run(self, *args: Any) -> Any:
         return as_returned(self._run_all(*args)[: len(self.returned)])

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from opkit.backends.torch_private import replicates_implicitly
 from opkit.core.declare import layout
+from opkit.core.declare.counted import refuse_counting
 from opkit.core.declare.declaration import Declaration, Scalars, Tensors
 from opkit.core.declare.gradients import Saving, wanted_gradients
 from opkit.core.declare.rule import ShapeRule, empties
@@ -44,7 +45,9 @@ def call(rule: ShapeRule, run: Callable[..., Any], returned: int, tensors: Tenso
     tensors = [_lifted(op, name, tensor, mesh) for name, tensor in zip(op.tensors, tensors, strict=True)]
     # The global shapes are checked first, so that every process raises alike and none is left in a collective.
     inputs = [None if tensor is None else _without_memory(tensor) for tensor in tensors]
-    results = empties(rule.forward(inputs, scalars), inputs)
+    frame = rule.forward(inputs, scalars)
+    refuse_counting(op.name, frame.uncounted, "on DTensors")
+    results = empties(frame, inputs)
     wholes = [*inputs, *results[:returned]]
     labels = _splittable(rule.axis_labels([*inputs, *results], scalars)[: len(wholes)], wholes, returned)
     splits = _chosen_splits(mesh, tensors, labels)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opkit.core.binding.operators import Binding
-from opkit.core.custom import sharding
+from opkit.core.custom import counting, sharding
 from opkit.core.custom.call import RESERVED_NAMES
 from opkit.core.custom.derived import derive_backward
 from opkit.core.custom.planner import CustomPlanner
@@ -33,7 +33,8 @@ class Custom(Op):
         tensors, scalars: each input's name and description.
         outputs, statistics: the same for forward's results. The statistics serve the backward kernels.
         saves: the inputs, outputs and axis sizes that backward receives; by default all inputs.
-        axes: for an axis, the sizes that it may have, or a function that derives it from the others and the scalars.
+        axes: for an axis, the sizes that it may have, a function that derives it from the others and the scalars, or
+            `counted()` if the values decide it.
         independent: the axes, beside "...", along which the op works independently, and so keeps DTensors sharded.
         check: raises for further bad arguments. It gets them and `sizes` by name, and may not read tensors' values.
         backward: computes the gradients with other ops, from the arguments of cpu_kernel.py's `backward`.
@@ -130,6 +131,7 @@ class Custom(Op):
         declared = [*op.tensors, *op.results]
         yield from self.signature.problems([*declared, *op.scalars])
         yield from sharding.problems(self.signature, list(op.outputs), independent)
+        yield from counting.problems(op, self.signature.counted, independent)
         if taken := {*declared, *op.scalars} & {*RESERVED_NAMES, "leading", *(f"grad_{name}" for name in declared)}:
             yield f"opkit needs the names {sorted(taken)} for itself"
         free = set(self.signature.axes) - set(self.signature.derived)

@@ -10,6 +10,7 @@ from opkit.backends.torch_private import without_autocast
 from opkit.backends.torch_versions import tf32_allowed
 from opkit.build.unit import Unit
 from opkit.core.custom.call import Call, collected
+from opkit.core.custom.counting import CountingCall, require_found
 from opkit.core.custom.gpu import Gpu
 from opkit.core.custom.kernels import Kernels
 from opkit.core.custom.rule import Resolved
@@ -59,7 +60,7 @@ class CustomPlanner(Planner):
         op, backward, layouts = self.declaration, direction == "BACKWARD", frame.layouts(reads)
         gpu, names = self._gpu(device, frame, scalars), list(frame.results)
         no_outputs = backward and all(0 in frame.sizes.shape_of(op.specs[name]) for name in op.incoming)
-        if no_outputs or all(layout is None or 0 in layout.shape for layout in layouts):
+        if not frame.uncounted and (no_outputs or all(layout is None or 0 in layout.shape for layout in layouts)):
             return zeros_plan(layouts)
 
         function, where = getattr(op.source.cuda, direction.lower()), f"{op.source.cuda.__file__}: {direction.lower()}"
@@ -86,9 +87,11 @@ class CustomPlanner(Planner):
                 values[name] = layout.empty().copy_(values[name])
             for name, shape in expanded.items():
                 values[name] = values[name].expand(shape)
-            call = Call(values, targets, op.specs)
+            call = CountingCall(values, frame, reads, where) if frame.uncounted else Call(values, targets, op.specs)
             with without_autocast():  # it would change the dtype of a torch product between two launches
                 function(gpu, call)
+            if isinstance(call, CountingCall):
+                require_found(call)
             return collected(call, names, reads, where)
 
         return run

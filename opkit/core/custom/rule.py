@@ -1,7 +1,7 @@
 """The shape rule of custom ops, which follows from the layouts that they declare."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +12,7 @@ from opkit.core.custom import sharding
 from opkit.core.custom.derived import DerivedBackward
 from opkit.core.custom.signature import Signature, Sizes
 from opkit.core.declare import layout
+from opkit.core.declare.counted import refuse_counting
 from opkit.core.declare.declaration import Declaration, Scalars, Spec, Tensors, Wanted
 from opkit.core.declare.layout import Shape
 from opkit.core.declare.rule import Frame, ShapeRule, gradient_specs
@@ -27,6 +28,37 @@ class Resolved(Frame):
     made: Mapping[str, Spec]  # forward's results, also in backward
     results: Mapping[str, Spec | None]
     sizes: Sizes
+    uncounted: Sequence[str] = ()
+
+    def with_sizes(self, found: Mapping[str, Any]) -> "Resolved":
+        """With these sizes for some of the uncounted axes."""
+        sizes, specs = Sizes(**{**vars(self.sizes), **found}), self.op.results
+        made = {name: (sizes.shape_of(specs[name]), dtype) for name, (_, dtype) in self.made.items()}
+        left = [axis for axis in self.uncounted if axis not in found]
+        return replace(self, made=made, results=made, sizes=sizes, uncounted=left)
+
+    def as_in(self, named: Mapping[str, Any]) -> "Resolved":
+        """With each uncounted axis as in the first of these tensors that has it, or else empty."""
+        if not self.uncounted:
+            return self
+        lengths = [
+            dict(zip(self.op.specs[name].axes, tensor.shape, strict=False))
+            for name, tensor in named.items()
+            if isinstance(tensor, Tensor)
+        ]
+        return self.with_sizes({a: next((each[a] for each in lengths if a in each), 0) for a in self.uncounted})
+
+    def fitted(self, results: Sequence[Any]) -> "Resolved":
+        return self.as_in(dict(zip(self.results, results, strict=True)))
+
+    def traced(self) -> "Resolved":
+        if not self.uncounted:
+            return self
+        try:
+            tracer = torch.library.get_ctx()
+        except RuntimeError:  # torch's way to say that the tensors are not fake
+            refuse_counting(self.op.name, self.uncounted, "on meta tensors")
+        return self.with_sizes({axis: tracer.new_dynamic_size() for axis in self.uncounted})
 
     def strides(self, name: str, shape: Shape, reads: Tensors) -> Shape:
         """A result lies as the input that it is `like`, and a gradient as its input if that was saved."""
@@ -76,6 +108,7 @@ class ByLayouts(ShapeRule):
     ) -> None:
         self.declaration, self._signature, self._independent, self._check = op, signature, independent, check
         self.forward_takes, self.backward_takes = (*op.tensors, *op.scalars), (*op.incoming, *reads, *op.scalars)
+        self.may_count = bool(signature.counted)
         self.reads_real_scalars = bool(
             check or signature.derived or any(callable(s.dtype) for s in op.results.values())
         )
@@ -95,7 +128,7 @@ class ByLayouts(ShapeRule):
         named = dict(zip((*op.backward_reads, *op.stand_ins), reads, strict=True))
         present = op.present([named[name] for name in op.tensors])
         given = {name: (t.shape[:-1] if name in op.stand_ins else t.shape, t.dtype) for name, t in present.items()}
-        resolved = self._resolved(given, scalars, next(iter(present.values())).device)
+        resolved = self._resolved(given, scalars, next(iter(present.values())).device).as_in(named)
         resolved.results = gradient_specs(op, wanted)
         return resolved
 
@@ -110,7 +143,7 @@ class ByLayouts(ShapeRule):
         )
         sizes, own = signature.sizes(given, named), signature.own_dtype(given)
         made = {name: signature.result(spec, given, sizes, own, named) for name, spec in op.results.items()}
-        return Resolved(op, own, device, made, made, sizes)
+        return Resolved(op, own, device, made, made, sizes, [a for a in signature.counted if sizes[a] is None])
 
     def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
         specs = *self.declaration.tensors.values(), *self.declaration.results.values()
@@ -124,7 +157,8 @@ class ByLayouts(ShapeRule):
         example = [
             t if dim is None else t.new_empty(()).expand(t.shape[1:]) for t, dim in zip(moved, dims, strict=True)
         ]
-        sizes = self.forward(example, scalars).sizes  # with its batch axis, a shape that lacks an axis would pass
+        frame = self.forward(example, scalars)  # with its batch axis, a shape that lacks an axis would pass
+        refuse_counting(self.declaration.name, frame.uncounted, "under vmap")
         if not all(self.declaration.results[name].leading for name in returned):
             return None
         joined = []
@@ -132,7 +166,7 @@ class ByLayouts(ShapeRule):
             if dim is not None:
                 if not spec.leading:
                     return None
-                tensor = tensor[(slice(None), *[None] * (len(sizes.shape_of(spec)) + 1 - tensor.dim()))]
+                tensor = tensor[(slice(None), *[None] * (len(frame.sizes.shape_of(spec)) + 1 - tensor.dim()))]
             elif tensor is not None and spec.leading and not spec.broadcasts:
                 tensor = tensor.expand(size, *tensor.shape)
             joined.append(tensor)

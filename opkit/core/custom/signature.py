@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from opkit.core.declare.counted import Counted
 from opkit.core.declare.declaration import Declaration, Spec
 from opkit.core.declare.domains import Choice, Integers
 from opkit.core.declare.dtypes import FLOATS, dtype_names
@@ -18,18 +19,22 @@ from opkit.core.declare.tensors import Indices, TensorSpec, allowed_dtypes, is_d
 from opkit.core.folder.source import is_op_name
 from opkit.errors import InputError
 
-SizeRule = Integers | Choice | Callable[[Any], int]
+SizeRule = Integers | Choice | Callable[[Any], int] | Counted
 Given = Mapping[str, Spec]  # the inputs that are present
 
 
 class Sizes(SimpleNamespace):
-    """The size of each axis by its name. `leading` is the shape of "...", and `batch` its product."""
+    """The size of each axis by its name. `leading` is the shape of "...", and `batch` its product.
+
+    An axis that is yet to be counted is None, and stands as 1 in a shape.
+    """
 
     def __getitem__(self, axis: str) -> Any:
         return vars(self)[axis]
 
     def shape_of(self, spec: TensorSpec) -> tuple[int, ...]:
         named = [self[axis] if isinstance(axis, str) else axis for axis in spec.axes]
+        named = [1 if size is None else size for size in named]
         return (*self.leading, *named) if spec.leading else tuple(named)
 
 
@@ -38,6 +43,7 @@ class Signature:
         self._op, self.inputs, self.results = op, op.tensors, op.results
         self.derived = {axis: rule for axis, rule in axes.items() if callable(rule)}
         self.bounds = {axis: rule for axis, rule in axes.items() if not callable(rule)}
+        self.counted = [axis for axis, rule in axes.items() if isinstance(rule, Counted)]
         self.axes = list(dict.fromkeys(a for spec in op.specs.values() for a in spec.named_axes))
 
     def problems(self, taken: Sequence[str]) -> Iterator[str]:
@@ -120,7 +126,7 @@ class Signature:
         sizes = Sizes(**free)
         for axis, rule in self.derived.items():
             size = rule(Sizes(**vars(sizes), **scalars))
-            if surely(size < 0):
+            if size is not None and surely(size < 0):
                 raise InputError(f"{self._op.name}: these arguments give the axis {axis} the size {size}")
             setattr(sizes, axis, size)
         return sizes

@@ -20,6 +20,15 @@ class Frame(ABC):
     device: torch.device
     results: Mapping[str, Spec | None]  # by name, with None for a gradient that is not wanted
     sizes: Any  # of the axes, by name
+    uncounted: Sequence[str] = ()  # the axes whose sizes the values have yet to decide
+
+    def fitted(self, results: Sequence[Any]) -> "Frame":
+        """With the uncounted axes as long as they are in forward's `results`."""
+        return self
+
+    def traced(self) -> "Frame":
+        """With a new symbol for each uncounted axis. Only an operator's fake kernel may ask."""
+        return self
 
     def layouts(self, reads: Tensors) -> list[Layout | None]:
         return [
@@ -52,6 +61,7 @@ class ShapeRule(ABC):
     backward_takes: Sequence[str]
     backward_name = "backward"
     reads_real_scalars = False  # a result's shape or dtype, or a check, may depend on one
+    may_count = False  # values may decide a result's shape
 
     @abstractmethod
     def forward(self, tensors: Tensors, scalars: Scalars, *, any_floats: bool = False) -> Frame:

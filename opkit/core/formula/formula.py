@@ -63,6 +63,7 @@ class Formula:
     ) -> list[Any]:
         with evaluating(frame.dtype):
             values = self.listed(what, self._read_only(function, arguments), list(frame.results))
+            frame = frame.fitted(values)
             return [
                 spec and frame.result(name, value, spec[0], reads).to(spec[1])
                 for (name, spec), value in zip(frame.results.items(), values, strict=True)

@@ -20,10 +20,11 @@ Layouts = Sequence[Layout | None]
 def forward_plan(rule: ShapeRule, formula: Formula, frame: Frame, tensors: Tensors, scalars: Scalars) -> Plan:
     declaration, layouts = rule.declaration, frame.layouts(tensors)
     ways: list[Plan] = [partial(formula.results, function=getattr(declaration.source.cpu, "fast_forward", None))]
-    if _has_work_on_the_cpu(tensors, layouts):
+    if not frame.uncounted and _has_work_on_the_cpu(tensors, layouts):
         last = slices.forward(rule, ways[0], tensors, scalars, layouts) if declaration.family == "custom" else ways[0]
         ways = [*native.forward(declaration, tensors, layouts), last]
-    plan, real = _first_to_accept(ways, layouts), compute_dtype(frame.dtype)
+    plan = _counting(ways[0], frame) if frame.uncounted else _first_to_accept(ways, layouts)
+    real = compute_dtype(frame.dtype)
 
     def run(tensors: Tensors, scalars: Scalars) -> list[Any]:
         declaration.runtime_scalars(scalars, real)  # it refuses what a kernel would
@@ -51,12 +52,31 @@ def delegated_plan(formula: Formula, backend: Backend, layouts: Layouts, wanted:
     )
 
 
+def _counting(formula: Plan, frame: Frame) -> Plan:
+    """The results' layouts are known only once the formula has run."""
+
+    @torch.no_grad()
+    def run(tensors: Tensors, scalars: Scalars) -> list[Any]:
+        values = formula(tensors, scalars)
+        return _adopted(values, frame.fitted(values).layouts(tensors), tensors)
+
+    return run
+
+
+def _adopted(values: Sequence[Any], layouts: Layouts, reads: Tensors) -> list[Any]:
+    """Each result gets its layout, and memory of its own."""
+    results: list[Any] = []
+    for value, layout in zip(values, layouts, strict=True):
+        results.append(layout and layout.adopt(value, (*reads, *results)))
+    return results
+
+
 def _has_work_on_the_cpu(tensors: Tensors, layouts: Layouts) -> bool:
     return all(each.device.type == "cpu" and 0 not in each.shape for each in (*tensors, *layouts) if each is not None)
 
 
 def _first_to_accept(ways: Sequence[Plan], layouts: Layouts) -> Plan:
-    """The last of `ways` never declines. Each result gets its layout, and memory of its own."""
+    """The last of `ways` never declines."""
 
     def run(reads: Tensors, scalars: Scalars) -> list[Any]:
         if torch.is_grad_enabled():
@@ -65,9 +85,6 @@ def _first_to_accept(ways: Sequence[Plan], layouts: Layouts) -> Plan:
         for way in ways:
             if (values := way(reads, scalars)) is not NotImplemented:
                 break
-        results: list[Any] = []
-        for value, layout in zip(values, layouts, strict=True):
-            results.append(layout and layout.adopt(value, (*reads, *results)))
-        return results
+        return _adopted(values, layouts, reads)
 
     return run
