@@ -19,6 +19,7 @@ from opkit.ops.cos.mod import cos as cos
 from opkit.backends.debugging import debug as debug
 from opkit.ops.div.mod import div as div
 from opkit.ops.exp.mod import exp as exp
+from opkit.ops.filter_messages.mod import filter_messages as filter_messages
 from opkit.core.fuse import fuse as fuse
 from opkit.ops.gather_messages.mod import gather_messages as gather_messages
 from opkit.ops.gelu.mod import gelu as gelu
@@ -33,10 +34,13 @@ from opkit.ops.maximum.mod import maximum as maximum
 from opkit.ops.mean.mod import mean as mean
 from opkit.ops.minimum.mod import minimum as minimum
 from opkit.ops.mul.mod import mul as mul
+from opkit.ops.multiply_ends.mod import multiply_ends as multiply_ends
 from opkit.ops.nan_to_num.mod import nan_to_num as nan_to_num
 from opkit.ops.neg.mod import neg as neg
+from opkit.ops.neighbor_list.mod import neighbor_list as neighbor_list
 from opkit.ops.neighbor_pairs.mod import neighbor_pairs as neighbor_pairs
 from opkit import nn as nn
+from opkit.ops.pair_gradients.mod import pair_gradients as pair_gradients
 from opkit.ops.pass_messages.mod import pass_messages as pass_messages
 from opkit.ops.pow.mod import pow as pow
 from opkit.ops.prelu.mod import prelu as prelu

@@ -26,7 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 import opkit
 from opkit.backends.device import launch_counts
 from opkit.backends.emulator.library import forms
-from opkit.errors import InputError
+from opkit.errors import InputError, UsageError
 from opkit.testing.jobs import collect_garbage_rarely
 
 R, P, S0, S1, S2, S3 = Replicate(), Partial(), *map(Shard, range(4))
@@ -122,6 +122,13 @@ def custom(mesh):
 @case
 def an_op_without_a_rule_is_replicated(mesh):
     agree(lambda positions: opkit.neighbor_pairs(positions, 50.0)[::-1][1:], mesh, (doubles(5, 3), S0), gives=R)
+
+
+@case
+def a_counted_axis_is_refused(mesh):
+    with pytest.raises(UsageError, match="on DTensors, since values decide the size of P"):
+        opkit.neighbor_list(spread(doubles(5, 3), mesh, S0), 50.0)
+    agree(lambda x: opkit.neighbor_list(x, 50.0, max_num_pairs=20)[2:4], mesh, (doubles(5, 3), S0), gives=R)
 
 
 @case

@@ -8,7 +8,7 @@ from examples import potential
 def test_the_potential_learns_and_conserves_energy(capsys, tmp_path):
     pytest.importorskip("matplotlib")
     picture = tmp_path / "potential.png"
-    sizes = "--side 2 --clusters 8 --training-steps 60 --dynamics-steps 40"
+    sizes = "--side 1 --crystals 8 --training-steps 60 --dynamics-steps 40"
     potential.main([*sizes.split(), "--plot", str(picture)])
     printed = capsys.readouterr().out
     first_loss, last_loss = map(float, re.search(r"loss (\S+) -> (\S+)", printed).groups())

@@ -22,6 +22,11 @@ def neighbors_of(messages, states):
     return torch.stack([slots, slots * slots + 1]).remainder(states.shape[0]).int()
 
 
+def pair_gradients(positions, cell, *gradients):
+    listed = neighbors_of(gradients[0], positions)
+    return opkit.pair_gradients(listed, listed[:1].T.expand(-1, 3) % 2, positions, cell, *gradients)
+
+
 def multiplicative_update(x, mask, norm_in, p_in, g_in, norm_out, p_out, g_out):
     weights = {"p_in_weight": p_in.flatten(0, 1), "g_in_weight": g_in.flatten(0, 1), "norm_in_weight": norm_in}
     weights |= {"norm_out_weight": norm_out, "p_out_weight": p_out, "g_out_weight": g_out}
@@ -66,6 +71,10 @@ CASES = {
         lambda messages, states: opkit.gather_messages(neighbors_of(messages, states), states),
     ),
     "pass_messages": ("AB CB", lambda *tensors: opkit.pass_messages(neighbors_of(*tensors), *tensors)),
+    "filter_messages": ("AB CB", lambda *t: opkit.filter_messages(neighbors_of(*t), *t, directed=False)),
+    "multiply_ends": ("AB CB CB", lambda x, *rows: opkit.multiply_ends(neighbors_of(x, rows[0]), *rows, directed=True)),
+    "pair_gradients": ("C3 33 A3 A", pair_gradients),
+    "neighbor_list": ("A3 33", lambda x, cell: opkit.neighbor_list(x, 0.3, 0.2 * cell + torch.eye(3))[2:4]),
     "neighbor_pairs": ("A3", pairs),
     "neighbor_pairs with room": ("A3", lambda x: pairs(x, room=6 * x.shape[0])),
     "neighbor_pairs in a box": ("A3 3", lambda x, sides: pairs(2 * x, (sides + 1.2).diag(), 2000)),
@@ -103,6 +112,8 @@ def by_torch_func(call, *tensors):
 @pytest.mark.parametrize("way", [value_and_gradients, second_gradients, by_torch_func])
 @pytest.mark.parametrize("case", CASES)
 def test_a_graph_is_right_at_other_sizes(case, way):
+    if (case, way) == ("neighbor_list", by_torch_func):
+        pytest.skip("its formula's search reads values")
     axes, call = CASES[case]
     graph = make_fx(lambda tensors: way(call, *tensors), tracing_mode="symbolic")(drawn(axes, TRACED))
     tensors = drawn(axes, RUN)

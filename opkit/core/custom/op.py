@@ -38,6 +38,7 @@ class Custom(Op):
         independent: the axes, beside "...", along which the op works independently, and so keeps DTensors sharded.
         check: raises for further bad arguments. It gets them and `sizes` by name, and may not read tensors' values.
         backward: computes the gradients with other ops, from the arguments of cpu_kernel.py's `backward`.
+        differentiable_backward: the same, used only under `create_graph`. cuda_kernel.py then keeps its `backward`.
         same_gradient: maps an input to another that has the same gradient.
         passes_gradient: maps an input to an output whose incoming gradient is the input's too, and is not copied.
         dtypes: those that the kernels are built for.
@@ -67,6 +68,7 @@ class Custom(Op):
         independent: Sequence[str] = (),
         check: Callable[[Any], None] | None = None,
         backward: Callable[..., Any] | None = None,
+        differentiable_backward: Callable[..., Any] | None = None,
         same_gradient: Mapping[str, str] | None = None,
         passes_gradient: Mapping[str, str] | None = None,
         dtypes: Sequence[torch.dtype] = FLOATS,
@@ -114,6 +116,7 @@ class Custom(Op):
         if problem := next(self._problems(declaration, independent), None):
             raise source.mistake(problem)
         rule = ByLayouts(declaration, self.signature, reads, tuple(independent), check)
+        rule.differentiable_backward = differentiable_backward
         if not hasattr(source.cpu, "backward"):
             vars(source.cpu)["backward"] = derive_backward(declaration, rule.backward_takes)
         super().__init__(rule, CustomPlanner(declaration), baseline, workloads)

@@ -78,6 +78,8 @@ class Resolved(Frame):
         return torch.zeros((), dtype=dtype, device=self.device).expand(shape)
 
     def result(self, name: str, value: Any, shape: Shape, reads: Tensors) -> Tensor:
+        if callable(value) and name not in self.op.results:  # a gradient that is computed only if it is needed
+            value = value()
         found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
         if name in self.op.results:
             if isinstance(value, Tensor) and layout.same_shape(value.shape, shape):

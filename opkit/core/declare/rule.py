@@ -60,6 +60,7 @@ class ShapeRule(ABC):
     forward_takes: Sequence[str]
     backward_takes: Sequence[str]
     backward_name = "backward"
+    differentiable_backward: Callable[..., Any] | None = None  # by other ops, in place of the formula's
     reads_real_scalars = False  # a result's shape or dtype, or a check, may depend on one
     may_count = False  # values may decide a result's shape
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from opkit.backends.selection import Backend, backend
-from opkit.backends.torch_private import nobody_watches, version_of
+from opkit.backends.torch_private import is_transformed, nobody_watches, version_of
 from opkit.core.declare.declaration import Gradients, Scalars, Tensors, Wanted
 from opkit.core.declare.rule import Frame, ShapeRule
 from opkit.core.formula.rounding import evaluating
@@ -35,7 +35,10 @@ class Formula:
 
     def differentiable_gradients(self, chosen: Backend, reads: Tensors, wanted: Wanted, scalars: Scalars) -> Gradients:
         """By the other ops that mod.py's `backward=` calls, or without one by the formula."""
-        if (delegate := self._declaration.delegate) is None:
+        delegate = self._declaration.delegate
+        if delegate is None and not (is_dynamo_compiling() or is_transformed(reads)):  # vmap would loop over the ops
+            delegate = self._rule.differentiable_backward
+        if delegate is None:
             return self.gradients(reads, wanted, scalars)
         frame, names = self._rule.backward(reads, wanted, scalars), self._declaration.backward_reads
         arguments = self._arguments(self._rule.backward_takes, names, frame, reads, scalars, as_stored=True)

@@ -1,4 +1,4 @@
-// What pass_messages and gather_messages share: a list of pairs, and a thread's part of a [rows, features] tensor.
+// What the ops on messages share: a list of pairs, and a thread's part of a [rows, features] tensor.
 #pragma once
 
 #include <opkit/custom.cuh>

@@ -1,4 +1,4 @@
-"""The scatter and the gather in torch. Skipped pairs use a spare row after the atoms', so no NaN needs masking."""
+"""The ops on messages in torch. Skipped pairs use a spare row after the atoms', which takes their NaN."""
 
 import torch
 from torch import Tensor
@@ -24,3 +24,17 @@ def gather(neighbors: Tensor, states: Tensor, directed: int) -> Tensor:
     rows = _with_spare_row(states)
     messages = rows.index_select(0, first)
     return messages if directed else messages + rows.index_select(0, second)
+
+
+def filtered(neighbors: Tensor, filters: Tensor, states: Tensor, directed: int) -> Tensor:
+    first, second = _rows(neighbors, states.shape[0])
+    rows, filters = _with_spare_row(states), filters.where(first[:, None] < states.shape[0], 0)
+    sums = torch.zeros_like(rows).index_add(0, first, filters * rows.index_select(0, second))
+    return (sums if directed else sums.index_add(0, second, filters * rows.index_select(0, first)))[:-1]
+
+
+def multiplied(neighbors: Tensor, left: Tensor, right: Tensor, directed: int) -> Tensor:
+    first, second = _rows(neighbors, left.shape[0])
+    left, right = _with_spare_row(left), _with_spare_row(right)
+    products = left.index_select(0, first) * right.index_select(0, second)
+    return products if directed else products + left.index_select(0, second) * right.index_select(0, first)

@@ -1,4 +1,4 @@
-"""How the kernels of pass_messages and gather_messages share rows among threads. messages.cuh is the other half."""
+"""How the kernels of the ops on messages share rows among threads. messages.cuh is the other half."""
 
 from math import gcd
 
@@ -27,28 +27,36 @@ def geometry(threads: int) -> tuple[int, int]:
     return ceil_div(threads, THREADS), THREADS
 
 
-def walk_parameters(target: Parameter) -> dict[str, Parameter]:
+def walk_parameters(target: Parameter, **further: Parameter) -> dict[str, Parameter]:
     """Those of a kernel that `walk_pairs` launches."""
-    tensors = {"neighbors": any_view(2), "source": view(2), "target": target}
+    tensors = {"neighbors": any_view(2), "source": view(2), "target": target, **further}
     return tensors | {"pairs": int64, "atoms": int32, "width": int64, "pack": int32, "run": int32, "directed": int32}
 
 
-def _slab_width(atom_rows: Tensor) -> int:
+def _slab_width(atom_rows: Tensor, tables: int) -> int:
     """How many features one launch takes. If the atoms' rows would not stay in L2, whole lines of them that do."""
     atoms, width = atom_rows.shape
-    lines = SLAB_BYTES // (LINE_BYTES * max(atoms, 1))
-    return lines * LINE_BYTES // atom_rows.itemsize if lines and atom_rows.nbytes > CACHED_BYTES else width
+    lines = SLAB_BYTES // (LINE_BYTES * max(atoms, 1) * tables)
+    return lines * LINE_BYTES // atom_rows.itemsize if lines and tables * atom_rows.nbytes > CACHED_BYTES else width
 
 
 def walk_pairs(
-    gpu: Gpu, symbol: str, tensors: tuple[Tensor, Tensor, Tensor], atom_rows: Tensor, pack: int, run: int, directed: int
+    gpu: Gpu,
+    symbol: str,
+    tensors: tuple[Tensor, ...],
+    atom_rows: Tensor,
+    pack: int,
+    run: int,
+    directed: int,
+    tables: int = 1,
 ) -> None:
     """Launch a thread for each `pack` features of each `run` pairs, or of fewer where that would leave the GPU idle.
 
-    `tensors` are the neighbors, the source and the target, and `atom_rows` is one of the last two.
+    `tensors` are the neighbors, the source, the target and any further rows. `tables` of them are as large as
+    `atom_rows`, and are reached at random.
     """
     neighbors, *rows = tensors
-    pairs, (atoms, features), slab = neighbors.shape[1], atom_rows.shape, _slab_width(atom_rows)
+    pairs, (atoms, features), slab = neighbors.shape[1], atom_rows.shape, _slab_width(atom_rows, tables)
     while run > SHORTEST_RUN and pairs * (slab // pack) < run * gpu.limits.multiprocessors * THREADS_TO_FILL:
         run //= 2
     for start in range(0, features, slab):

@@ -1,40 +1,14 @@
-// The cell list. Cells are a little wider than the cutoff, and the occupied ones live in a hash table, so empty space
-// costs nothing. Which slot a cell gets depends on a race, but the order of the pairs does not.
+// The cell of each atom. Cells are a little wider than the cutoff.
 #pragma once
 
-#include "geometry.cuh"
+#include <opkit/neighbors/cells.cuh>
 
-namespace neighbors {
+namespace opkit::neighbors {
 
 // An axis with more cells than this, or with no box, wraps around here. No atom's cell lies that far from the origin.
 constexpr int64 most_cells = int64(1) << 62;
 // From this many cutoffs on, a coordinate is over a cutoff from every other number.
 constexpr double isolated = 0x1p54;
-
-struct alignas(16) Cell {
-  int64 at[3];
-  int64 batch;  // mixed with the isolated coordinates, which the atoms of a pair must share too
-
-  OPKIT_INLINE bool operator==(const Cell& other) const {
-    return (at[0] == other.at[0]) & (at[1] == other.at[1]) & (at[2] == other.at[2]) & (batch == other.batch);
-  }
-
-  OPKIT_INLINE unsigned hash() const {
-    unsigned bits = unsigned(batch) ^ unsigned(batch >> 32);
-#pragma unroll
-    for (int k = 0; k < 3; ++k) {
-      bits = (bits + unsigned(at[k]) + unsigned(at[k] >> 32) * 0x2c1b3c6du) * 0x9e3779b1u;
-      bits ^= bits >> 15;
-    }
-    return bits * 0x85ebca6bu;
-  }
-};
-
-// An atom's offset from its cell's corner, in cutoffs. That is as precise in fp32 wherever the cell lies.
-struct alignas(16) Placed {
-  float offset[3];
-  int atom;
-};
 
 // cells.py has the same cells.
 struct Grid {
@@ -142,20 +116,4 @@ struct Grid {
   }
 };
 
-// Open addressing, at most half full. A slot is owned by the first atom of a cell to arrive.
-struct Table {
-  int* owners;  // 1 + the atom, or 0
-  int* sizes;   // atoms in each slot; after their running sum, where its atoms end
-  unsigned slots;
-
-  // Until `stop(slot)`.
-  template <class Stop> OPKIT_INLINE unsigned probe(const Cell& cell, Stop stop) const {
-    unsigned slot = __umulhi(cell.hash(), slots);
-    while (!stop(slot)) slot = slot + 1 == slots ? 0 : slot + 1;
-    return slot;
-  }
-
-  OPKIT_INLINE int start(unsigned slot) const { return slot ? sizes[slot - 1] : 0; }
-};
-
-}  // namespace neighbors
+}  // namespace opkit::neighbors

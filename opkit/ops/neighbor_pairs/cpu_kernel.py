@@ -3,6 +3,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from opkit.core import is_symbolic
+from opkit.kernels.neighbors import formulas
 
 from . import cells, geometry
 
@@ -42,14 +43,6 @@ def _search(
     return neighbors.int(), (found[0] >= 0).sum(0, keepdim=True).clamp(max=geometry.MOST_PAIRS).where(valid, -1)
 
 
-def _separations(positions: Tensor, box: Tensor | None, neighbors: Tensor) -> tuple[Tensor, Tensor]:
-    """Padding points at an extra atom at the origin, so that no NaN enters a derivative."""
-    padded = pad(positions, (0, 0, 0, 1))
-    if box is not None:  # a bad box has no pairs
-        box = box.where(neighbors[0].ge(0).any(), 1)
-    return geometry.minimum_image(padded[neighbors[0]] - padded[neighbors[1]], box)
-
-
 def forward(
     positions: Tensor,
     box_vectors: Tensor | None,
@@ -65,7 +58,8 @@ def forward(
     neighbors, count = _search(positions.detach(), box, batch, cutoff, room, every_pair)
     if check_errors:
         geometry.check_count(count, neighbors.shape[1])
-    deltas, padding = _separations(positions, box_vectors, neighbors)[0], neighbors[0] < 0
+    cell = None if box_vectors is None else box_vectors[None]
+    deltas, padding = formulas.separations(neighbors, None, positions, cell, None).deltas, neighbors[0] < 0
     distances = geometry.lengths(deltas).masked_fill(padding, torch.nan)
     return neighbors, deltas.masked_fill(padding[:, None], torch.nan), distances, count
 
@@ -81,12 +75,6 @@ def backward(
     every_pair: int,
     check_errors: int,
 ) -> tuple[Tensor, Tensor | None, None]:
-    deltas, images = _separations(positions, box_vectors, neighbors)
-    distances, padding = geometry.lengths(deltas), neighbors[0] < 0
-    slopes = grad_distances.masked_fill(distances == 0, 0) / distances.masked_fill(distances == 0, 1)
-    forces = grad_deltas.masked_fill(padding[:, None], 0) + slopes[:, None] * deltas
-    # Padding adds its zeros to many atoms: on a GPU, atomics at one address would take their turns.
-    slots, rows = torch.arange(padding.shape[0], device=padding.device), positions.shape[0] + 1
-    first, second = neighbors.where(~padding, slots % rows)
-    totals = positions.new_zeros(rows, 3).index_add(0, first, forces).index_add(0, second, -forces)
-    return totals[:-1], None if box_vectors is None else -images.mT @ forces, None
+    box = None if box_vectors is None else box_vectors[None]
+    of_positions, of_box = formulas.gradients(neighbors, None, positions, box, None, grad_deltas, grad_distances)
+    return of_positions, None if of_box is None else of_box[0], None

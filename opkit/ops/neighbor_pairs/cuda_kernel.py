@@ -1,12 +1,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
-import opkit
 from opkit.core import ceil_div
 from opkit.core.custom import Call, Gpu, any_view, int32, int64, pointer, pointers, real, view
 from opkit.errors import InputError
+from opkit.kernels.neighbors.launches import SEARCH_THREADS, THREADS, looping_blocks, summed_by_first, team_size_for
 
 from . import geometry
 
@@ -14,13 +13,8 @@ PTX = "neighbor_pairs"
 FORWARD = "neighbor_pairs_search"  # the longest of several
 BACKWARD = "neighbor_pairs_backward"
 
-THREADS, SEARCH_THREADS = 256, 128
 GRID_BYTES = 512
-TEAM_SIZES = (32, 8, 4)  # the largest that gives this many warps to a multiprocessor
-TEAMS_PER_MULTIPROCESSOR = 32
 NOTED_SHARES = 3  # the first search notes this many times an atom's share of the list, so a second is rarely needed
-BLOCKS_PER_MULTIPROCESSOR = 32
-
 
 _SYSTEM = {"positions": view(2), "box": any_view(2), "batch": any_view(1), "cutoff": real}
 _TABLE = {**pointers("owners sizes"), "slots": int64}
@@ -48,15 +42,9 @@ KERNELS = {
 }
 
 
-def _blocks(gpu: Gpu, threads: int, most: int = BLOCKS_PER_MULTIPROCESSOR) -> int:
-    """For a kernel that loops. One block at least, as it may have more to write."""
-    return min(max(ceil_div(threads, THREADS), 1), most * gpu.limits.multiprocessors)
-
-
 def _cell_list(gpu: Gpu, t: Call, lists: tuple[Any, ...]) -> None:
     atoms, room, slots = t.sizes.A, t.sizes.P, 2 * t.sizes.A + 1
-    wanted = TEAMS_PER_MULTIPROCESSOR * gpu.limits.multiprocessors
-    team_size = next((size for size in TEAM_SIZES if atoms >= size * wanted), TEAM_SIZES[-1])
+    team_size = team_size_for(gpu, atoms)
     noted = min(ceil_div(NOTED_SHARES * room, 8 * max(atoms, 1)) * 8, atoms)  # whole sectors
     zeros = gpu.scratch(2 * slots + 2, torch.int32, zero=True)
     owners, sizes, team_count, any_stray = zeros.split_with_sizes([slots, slots, 1, 1])
@@ -70,19 +58,21 @@ def _cell_list(gpu: Gpu, t: Call, lists: tuple[Any, ...]) -> None:
 
     system, table = (t.positions, t.box_vectors, t.batch, t.cutoff), (owners, sizes, slots)
     # Each block first works out the grid, so there are no more than run at once.
-    launch("insert", _blocks(gpu, atoms, 3), *system, atoms, *table, grid, cells, points, placed, homes, any_stray)
+    launch(
+        "insert", looping_blocks(gpu, atoms, 3), *system, atoms, *table, grid, cells, points, placed, homes, any_stray
+    )
     sizes.cumsum_(0)
     launch("group", ceil_div(atoms, THREADS), homes, sizes, atoms, grouped, found, any_stray, grid)
     launch(
         "sort", ceil_div(atoms, THREADS), homes, sizes, slots, grouped, placed, ordered, team_size, teams, team_count
     )
     search = t.cutoff, grid, *table, cells, points, ordered, teams, team_count, found, notes, noted
-    blocks = _blocks(gpu, 32 * atoms)
+    blocks = looping_blocks(gpu, 32 * atoms)
     launch("search", blocks, *search, None, room, threads=SEARCH_THREADS)
     found.cumsum_(0)
     if noted < atoms:
         launch("search", blocks, *search, t.neighbors[1], room, threads=SEARCH_THREADS)
-    blocks = _blocks(gpu, max(32 * atoms // team_size, room // 32))
+    blocks = looping_blocks(gpu, max(32 * atoms // team_size, room // 32))
     launch("measure", blocks, grid, points, found, notes, noted, atoms, team_size, *lists)
 
 
@@ -93,7 +83,7 @@ def forward(gpu: Gpu, t: Call) -> None:
     if t.every_pair:
         t.count.zero_()
         system = t.positions, t.box_vectors, t.batch, t.cutoff
-        gpu.launch("neighbor_pairs_every", _blocks(gpu, t.sizes.P), THREADS, *system, *lists)
+        gpu.launch("neighbor_pairs_every", looping_blocks(gpu, t.sizes.P), THREADS, *system, *lists)
     else:
         _cell_list(gpu, t, lists)
     if t.check_errors:
@@ -102,14 +92,8 @@ def forward(gpu: Gpu, t: Call) -> None:
         geometry.check_count(count, t.sizes.P)
 
 
-def _summed_in_order(gpu: Gpu, neighbors: Tensor, forces: Tensor, zeros: Tensor) -> Tensor:
-    with opkit.backend("emulator" if gpu.emulated else "auto"):
-        on_first = opkit.pass_messages(neighbors, forces, zeros, directed=True)
-        return on_first - opkit.pass_messages(neighbors.flip(0), forces, zeros, directed=True)
-
-
 def backward(gpu: Gpu, t: Call) -> None:
-    room, blocks = t.sizes.P, _blocks(gpu, t.sizes.P)
+    room, blocks = t.sizes.P, looping_blocks(gpu, t.sizes.P)
     totals = None if t.grad_positions is None else gpu.scratch((t.sizes.A, 3), gpu.real, zero=True)
     in_order = totals is not None and torch.are_deterministic_algorithms_enabled()
     forces = gpu.scratch((room, 3), gpu.real) if in_order else None
@@ -117,7 +101,9 @@ def backward(gpu: Gpu, t: Call) -> None:
     reads = t.positions, t.box_vectors, t.neighbors, t.grad_deltas, t.grad_distances
     gpu.launch(BACKWARD, blocks, THREADS, *reads, room, None if in_order else totals, forces, box_parts)
     if totals is not None:
-        summed = totals if forces is None else _summed_in_order(gpu, t.neighbors, forces, totals)
-        t.grad_positions = summed.to(gpu.dtype)
+        if forces is not None:
+            on_first, on_second = (summed_by_first(gpu, n, forces, totals) for n in (t.neighbors, t.neighbors.flip(0)))
+            totals = on_first - on_second
+        t.grad_positions = totals.to(gpu.dtype)
     if box_parts is not None:
         t.grad_box_vectors = box_parts.sum(0).to(t.grad_box_vectors.dtype)

@@ -1,29 +1,12 @@
-"""The one formula for a pair's separation, and the rules for a box. geometry.cuh has the same, to the bit."""
+"""Which pairs are close, and the rules for a box. <opkit/neighbors/geometry.cuh> has the same, to the bit."""
 
-import torch
 from torch import Tensor
 
 from opkit.errors import InputError
+from opkit.kernels.neighbors.formulas import lengths as lengths
+from opkit.kernels.neighbors.formulas import minimum_image as minimum_image
 
 MOST_PAIRS = 2**31 - 1
-
-
-def minimum_image(deltas: Tensor, box: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The shortest deltas, and how many of each box vector were taken from them."""
-    if box is None:
-        return deltas, torch.zeros_like(deltas)
-    counts = []
-    for axis in (2, 1, 0):
-        counts.append((deltas[:, axis] / box[axis, axis : axis + 1]).detach().round())
-        deltas = deltas - counts[-1][:, None] * box[axis]
-    return deltas, torch.stack(counts[::-1], 1)
-
-
-def lengths(deltas: Tensor) -> Tensor:
-    """Every derivative is 0 where atoms coincide."""
-    x, y, z = deltas.unbind(1)
-    squares = x * x + y * y + z * z
-    return squares.masked_fill(squares == 0, 1).sqrt().masked_fill(squares == 0, 0)
 
 
 def are_close(positions: Tensor, first: Tensor, second: Tensor, box: Tensor | None, cutoff: float) -> Tensor:

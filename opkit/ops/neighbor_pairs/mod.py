@@ -4,7 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core import Custom, as_number, integers, reals, shaped, surely
+import opkit
+from opkit.core import Custom, as_number, compute_dtype, integers, reals, shaped, surely
 from opkit.errors import InputError
 
 from .cells import find_pairs
@@ -49,6 +50,14 @@ def _most_pairs(t: Any, atoms: int) -> int:
     return find_pairs(t.positions[:atoms].double(), box, None, 1.01 * t.cutoff).shape[1]
 
 
+def _differentiable_backward(
+    grad_deltas: Tensor, grad_distances: Tensor, positions: Tensor, box: Tensor | None, neighbors: Tensor, *scalars: Any
+) -> tuple[Tensor, Tensor | None, None]:
+    real = compute_dtype(positions.dtype)
+    grads = grad_deltas.to(real), grad_distances.to(real)
+    return *opkit.pair_gradients(neighbors, None, positions.to(real), box, *grads), None
+
+
 _op = Custom(
     __file__,
     tensors={
@@ -71,6 +80,7 @@ _op = Custom(
     saves=["positions", "box_vectors", "neighbors"],
     axes={"A": integers(0, 2**30), "P": _pairs},
     check=_check,
+    differentiable_backward=_differentiable_backward,
     drawn={"A": (12, 0, 1, 2, 33)},
     fix_up=_fix_up,
     canonical=in_order,

@@ -1,12 +1,12 @@
+#include <opkit/neighbors/runs.cuh>
+
+#include "pairs.cuh"
 #include "search.cuh"
 
-using namespace neighbors;
+using namespace opkit;
+using namespace opkit::neighbors;
 
-constexpr unsigned no_slot = ~0u;
 static_assert(sizeof(Grid) <= 512, "GRID_BYTES in cuda_kernel.py");
-
-OPKIT_INLINE int64 thread_index() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
-OPKIT_INLINE int64 thread_count() { return int64(gridDim.x) * blockDim.x; }
 
 // Finds each atom's slot, and gives it some rank among that slot's atoms.
 OPKIT_KERNEL(neighbor_pairs_insert)
@@ -49,26 +49,11 @@ OPKIT_KERNEL(neighbor_pairs_group)
     grouped[ends[homes[atom].x] - 1 - homes[atom].y] = atom;
 }
 
-// Puts each cell's atoms in the order of their indices, and lists the teams.
 OPKIT_KERNEL(neighbor_pairs_sort)
 (const uint2* homes, int* ends, int64 slots, const int* grouped, const Placed* placed, Placed* sorted, int team_size,
  Team* teams, int* team_count) {
-  if (thread_index() >= ends[slots - 1]) return;
-  const int atom = grouped[thread_index()], slot = homes[atom].x, start = Table{nullptr, ends}.start(slot),
-            end = ends[slot];
-  const Placed own = placed[atom];
-  int rank = 0;
-  for (int other = start; other < end; ++other) rank += grouped[other] < atom;
-  sorted[start + rank] = own;
-  if (rank % team_size == 0) teams[atomicAdd(team_count, 1)] = {start + rank, min(team_size, end - start - rank)};
+  sort_cells(homes, ends, slots, grouped, placed, sorted, team_size, teams, team_count);
 }
-
-// An atom's slots in the list, from the running sums of `found`.
-struct Slots {
-  int64 start, end;
-
-  OPKIT_INLINE Slots(const int64* sums, int atom) : start(atom ? sums[atom - 1] : 0), end(sums[atom]) {}
-};
 
 // Without `seconds`, this counts each atom's neighbours into `found`, and notes the first `noted` of them. With it,
 // `found` holds the running sums, and the atoms that have more neighbours get theirs straight into the list.
@@ -81,11 +66,11 @@ OPKIT_KERNEL(neighbor_pairs_search, search_threads)
   for (int64 index = thread_index() / warp_size; index < *team_count; index += thread_count() / warp_size) {
     const Team team = teams[index];
     const Placed member = sorted[team.place + min(lane, team.size - 1)];
-    Listing listing{notes + int64(member.atom) * noted, unsigned(noted)};
+    Listing<int> listing{notes + int64(member.atom) * noted, unsigned(noted)};
     if (seconds) {
       const Slots own(found, member.atom);
       const bool lacks = own.end - own.start > noted && own.start < room;
-      listing = lacks ? Listing{seconds + own.start, unsigned(min(own.end, room) - own.start)} : Listing{};
+      listing = lacks ? Listing<int>{seconds + own.start, unsigned(min(own.end, room) - own.start)} : Listing<int>{};
       if (!__any_sync(~0u, lacks)) continue;
     }
     const int count = search.run(team.size, member, listing);
@@ -183,25 +168,7 @@ OPKIT_KERNEL(neighbor_pairs_backward, threads)
         for (int axis = 0; axis < 3; ++axis) of_box[axis][k] -= s.images[axis] * force[k];
       }
     }
-    if (!totals) continue;
-    // Neighbouring lanes mostly share their first atom, so each such run is summed before it is added.
-    const bool leads = first != __shfl_up_sync(~0u, first, 1) || lane == 0;
-    const unsigned later_leaders = __ballot_sync(~0u, leads) >> lane >> 1;
-    const int run = later_leaders ? __ffs(later_leaders) : warp_size - lane;
-#pragma unroll
-    for (int k = 0; k < 3; ++k) {
-#pragma unroll
-      for (int step = 1; step < warp_size; step *= 2) {
-        const Real other = __shfl_down_sync(~0u, force[k], step);
-        if (step < run) force[k] += other;
-      }
-      if (leads && first >= 0) atomicAdd(totals + 3 * int64(first) + k, force[k]);
-    }
+    if (totals) add_by_runs(totals, first, force);
   }
-  if (!box_parts) return;
-#pragma unroll
-  for (int i = 0; i < 9; ++i) {
-    const Real total = block_sum(of_box[i / 3][i % 3]);
-    if (threadIdx.x == 0) box_parts[9 * blockIdx.x + i] = total;
-  }
+  if (box_parts) store_block_sums(box_parts, of_box);
 }

@@ -1,37 +1,26 @@
 import torch
 
-from opkit.core.custom import Call, Gpu, Variant, any_view, int32, int64, pointer, view
-from opkit.kernels.messages import tiling
+from opkit.core.custom import Call, Gpu, Variant, view
+from opkit.kernels.messages import ordered, tiling
 
 PTX = "pass_messages"
 FORWARD = "pass_messages_forward"
-RECEIVERS, CHUNKS, ATOMS = "pass_messages_receivers", "pass_messages_chunks", "pass_messages_atoms"
-
-RUN = 20  # pairs for a thread
-CHUNK = 128  # sorted deliveries that one thread sums ahead for a crowded atom
-
-_SORTED = {"messages": view(2), "order": pointer, "pairs": int64, "atoms": int32, "width": int64, "pack": int32}
 KERNELS = {
     FORWARD: tiling.walk_parameters(view(2, "real")),
-    RECEIVERS: {
-        "neighbors": any_view(2),
-        "receivers": view(2, torch.int32),
-        "pairs": int64,
-        "atoms": int32,
-        "directed": int32,
-    },
-    CHUNKS: _SORTED | {"receivers": pointer, "chunk_sums": view(2, "real"), "chunks": int64},
-    ATOMS: _SORTED | {"starts": pointer, "chunk_sums": view(2, "real"), "states": view(2), "out": view(2)},
+    **ordered.kernels("pass_messages", {"messages": view(2)}, states=view(2)),
 }
+
+RUN = 20  # pairs for a thread
 
 
 def variants(dtype: torch.dtype) -> list[Variant]:
-    return [Variant("", {"chunk": CHUNK})]
+    return [Variant("", {"chunk": ordered.CHUNK})]
 
 
 def forward(gpu: Gpu, t: Call) -> None:
     if torch.are_deterministic_algorithms_enabled():
-        _add_in_order(gpu, t)
+        pack = tiling.pack_size(16 // gpu.real.itemsize, t.messages)
+        ordered.add_in_order(gpu, "pass_messages", t.neighbors, t.directed, [t.messages], pack, t.out, t.states)
     else:
         _add_atomically(gpu, t)
 
@@ -45,17 +34,3 @@ def _add_atomically(gpu: Gpu, t: Call) -> None:
     tiling.walk_pairs(gpu, FORWARD, (t.neighbors, t.messages, sums), sums, pack, RUN, t.directed)
     if sums is not t.out:
         t.out.copy_(sums)
-
-
-def _add_in_order(gpu: Gpu, t: Call) -> None:
-    pairs, atoms, width = t.sizes.P, t.sizes.A, t.sizes.F
-    receivers = gpu.scratch((1 if t.directed else 2, pairs), torch.int32)
-    gpu.launch(RECEIVERS, *tiling.geometry(pairs), t.neighbors, receivers, pairs, atoms, t.directed)
-    receivers, order = receivers.flatten().sort(stable=True)
-    starts = torch.searchsorted(receivers, torch.arange(atoms + 1, dtype=torch.int32, device=receivers.device))
-
-    pack, chunks = tiling.pack_size(16 // gpu.real.itemsize, t.messages), len(order) // CHUNK
-    chunk_sums = gpu.scratch((chunks, width), gpu.real)
-    shared = t.messages, order, pairs, atoms, width, pack
-    gpu.launch(CHUNKS, *tiling.geometry(chunks * width // pack), *shared, receivers, chunk_sums, chunks)
-    gpu.launch(ATOMS, *tiling.geometry(atoms * width // pack), *shared, starts, chunk_sums, t.states, t.out)

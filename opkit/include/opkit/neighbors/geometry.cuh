@@ -1,15 +1,18 @@
-// geometry.py's formula. No product is fused with a sum, so every backend keeps the same pairs at the cutoff.
+// The separation of a pair, as in kernels/neighbors/formulas.py. No product is fused with a sum, so every backend keeps
+// the same pairs at the cutoff.
 #pragma once
 
 #include <opkit/custom.cuh>
 
-namespace neighbors {
+namespace opkit::neighbors {
 
-using namespace opkit;
 using config::Real;
 using config::Storage;
 
 constexpr int threads = 256;
+
+OPKIT_INLINE int64 thread_index() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
+OPKIT_INLINE int64 thread_count() { return int64(gridDim.x) * blockDim.x; }
 
 OPKIT_INLINE float product(float a, float b) { return __fmul_rn(a, b); }
 OPKIT_INLINE double product(double a, double b) { return __dmul_rn(a, b); }
@@ -25,6 +28,7 @@ OPKIT_INLINE Point point_of(View<const Storage, 2> positions, int atom) {
   return {{positions.load(atom, 0), positions.load(atom, 1), positions.load(atom, 2), 0}};
 }
 
+// A reduced box, in which a pair is that of the nearest image.
 struct Space {
   bool periodic;
   Real box[3][3];
@@ -65,46 +69,23 @@ struct Space {
   }
 };
 
-// The three lists, which are contiguous.
-struct Pairs {
-  int* neighbors;
-  Storage *deltas, *distances;
-  int64 room;
+// From the first atom to an image of the second, in fp64. `vector(axis, k)` reads the cell, which most pairs are spared.
+struct Shifted {
+  double delta[3], distance;
 
-  // Marked to leave L2 first, so that the atoms stay in it.
-  template <class T> OPKIT_INLINE static void stream(T* address, T value) {
-    if constexpr (sizeof(T) == 2)
-      __stcs(&address->bits, value.bits);
-    else
-      __stcs(address, value);
-  }
-
-  // A warp's lanes have the 32 slots from `start` on, and write those in [begin, end). Deltas change lanes, so that
-  // stores are whole lines.
-  OPKIT_INLINE void write(unsigned start, unsigned begin, unsigned end, int first, int second,
-                          const Separation& s) const {
-    __shared__ Real staged[threads / warp_size][3 * warp_size];
-    Real* const own = staged[threadIdx.x / warp_size];
-    const int lane = threadIdx.x % warp_size, low = max(start, begin) - start,
-              high = min(end - start, unsigned(warp_size));
-    if (low <= lane && lane < high) {
-      stream(neighbors + start + lane, first), stream(neighbors + room + start + lane, second);
-      stream(distances + start + lane, narrow<Storage>(s.distance));
+  template <class Vector>
+  OPKIT_INLINE Shifted(const Real* first, const Real* second, const int (&shift)[3], Vector vector) {
+#pragma unroll
+    for (int k = 0; k < 3; ++k) delta[k] = double(second[k]) - double(first[k]);
+    if (shift[0] | shift[1] | shift[2]) {
+#pragma unroll
+      for (int k = 0; k < 3; ++k) {
+        const auto term = [&](int axis) { return product(double(shift[axis]), double(vector(axis, k))); };
+        delta[k] += term(0) + term(1) + term(2);
+      }
     }
-#pragma unroll
-    for (int k = 0; k < 3; ++k) own[3 * lane + k] = s.delta[k];
-    __syncwarp();
-    Storage* const row = deltas + 3 * int64(start) + lane;
-#pragma unroll
-    for (int i = 0; i < 3 * warp_size; i += warp_size)
-      if (3 * low <= i + lane && i + lane < 3 * high) stream(row + i, narrow<Storage>(own[i + lane]));
-    __syncwarp();
-  }
-
-  OPKIT_INLINE static Separation padding() {
-    const Real none = not_a_number<Real>();
-    return {{none, none, none}, {}, none};
+    distance = sqrt(product(delta[0], delta[0]) + product(delta[1], delta[1]) + product(delta[2], delta[2]));
   }
 };
 
-}  // namespace neighbors
+}  // namespace opkit::neighbors

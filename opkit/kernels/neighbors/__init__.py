@@ -1,0 +1,1 @@
+"""The Python half of the headers in <opkit/neighbors/>."""
