@@ -10,7 +10,7 @@ from opkit import gather_messages, pass_messages
 from opkit.backends.device import launch_counts
 from opkit.backends.emulator import emulator
 from opkit.errors import InputError
-from opkit.ops.pass_messages.cuda_kernel import CHUNK
+from opkit.kernels.messages.ordered import CHUNK
 
 
 @pytest.fixture

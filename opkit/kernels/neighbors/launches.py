@@ -1,8 +1,5 @@
 """What the launches of the neighbour lists and of their gradients share."""
 
-from torch import Tensor
-
-import opkit
 from opkit.core import ceil_div
 from opkit.core.custom import Gpu
 
@@ -20,9 +17,3 @@ def looping_blocks(gpu: Gpu, threads: int, most: int = BLOCKS_PER_MULTIPROCESSOR
 def team_size_for(gpu: Gpu, atoms: int) -> int:
     wanted = TEAMS_PER_MULTIPROCESSOR * gpu.limits.multiprocessors
     return next((size for size in TEAM_SIZES if atoms >= size * wanted), TEAM_SIZES[-1])
-
-
-def summed_by_first(gpu: Gpu, pairs: Tensor, rows: Tensor, zeros: Tensor) -> Tensor:
-    """Each pair's row added to its first end. Under deterministic algorithms the order is fixed."""
-    with opkit.backend("emulator" if gpu.emulated else "auto"):
-        return opkit.pass_messages(pairs, rows, zeros, directed=True)

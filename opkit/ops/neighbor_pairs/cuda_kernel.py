@@ -1,11 +1,13 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
+import opkit
 from opkit.core import ceil_div
 from opkit.core.custom import Call, Gpu, any_view, int32, int64, pointer, pointers, real, view
 from opkit.errors import InputError
-from opkit.kernels.neighbors.launches import SEARCH_THREADS, THREADS, looping_blocks, summed_by_first, team_size_for
+from opkit.kernels.neighbors.launches import SEARCH_THREADS, THREADS, looping_blocks, team_size_for
 
 from . import geometry
 
@@ -92,6 +94,12 @@ def forward(gpu: Gpu, t: Call) -> None:
         geometry.check_count(count, t.sizes.P)
 
 
+def _summed_in_order(gpu: Gpu, neighbors: Tensor, forces: Tensor, zeros: Tensor) -> Tensor:
+    with opkit.backend("emulator" if gpu.emulated else "auto"):
+        on_first = opkit.pass_messages(neighbors, forces, zeros, directed=True)
+        return on_first - opkit.pass_messages(neighbors.flip(0), forces, zeros, directed=True)
+
+
 def backward(gpu: Gpu, t: Call) -> None:
     room, blocks = t.sizes.P, looping_blocks(gpu, t.sizes.P)
     totals = None if t.grad_positions is None else gpu.scratch((t.sizes.A, 3), gpu.real, zero=True)
@@ -101,9 +109,7 @@ def backward(gpu: Gpu, t: Call) -> None:
     reads = t.positions, t.box_vectors, t.neighbors, t.grad_deltas, t.grad_distances
     gpu.launch(BACKWARD, blocks, THREADS, *reads, room, None if in_order else totals, forces, box_parts)
     if totals is not None:
-        if forces is not None:
-            on_first, on_second = (summed_by_first(gpu, n, forces, totals) for n in (t.neighbors, t.neighbors.flip(0)))
-            totals = on_first - on_second
-        t.grad_positions = totals.to(gpu.dtype)
+        summed = totals if forces is None else _summed_in_order(gpu, t.neighbors, forces, totals)
+        t.grad_positions = summed.to(gpu.dtype)
     if box_parts is not None:
         t.grad_box_vectors = box_parts.sum(0).to(t.grad_box_vectors.dtype)

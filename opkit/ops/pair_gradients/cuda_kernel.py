@@ -3,8 +3,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import opkit
 from opkit.core.custom import Call, Gpu, any_view, int32, int64, pointers, view
-from opkit.kernels.neighbors.launches import THREADS, looping_blocks, summed_by_first
+from opkit.kernels.neighbors.launches import THREADS, looping_blocks
 
 PTX = "pair_gradients"
 FORWARD = "pair_gradients_forward"
@@ -19,6 +20,11 @@ KERNELS = {
     FORWARD: _SHARED | {"by_deltas": view(2)},
     BACKWARD: _SHARED | {"motion": view(2), "strain": view(3), "grad_by_deltas": view(2), "grad_by_distances": view(1)},
 }
+
+
+def _by_first(gpu: Gpu, pairs: Tensor, rows: Tensor, zeros: Tensor) -> Tensor:
+    with opkit.backend("emulator" if gpu.emulated else "auto"):
+        return opkit.pass_messages(pairs, rows, zeros, directed=True)
 
 
 def _sums(gpu: Gpu, t: Call, symbol: str, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -36,12 +42,12 @@ def _sums(gpu: Gpu, t: Call, symbol: str, *arguments: Any) -> tuple[Tensor, Tens
     gpu.launch(symbol, blocks, THREADS, *listed, *sums, t.by_distances, *arguments)
     if forces is not None:
         moving = t.pairs.masked_fill(t.pairs[0] == t.pairs[1], -1)
-        on_first, on_second = (summed_by_first(gpu, each, forces, totals) for each in (moving, moving.flip(0)))
+        on_first, on_second = (_by_first(gpu, each, forces, totals) for each in (moving, moving.flip(0)))
         totals = on_first - on_second if t.shifts is None else on_second - on_first
         if many_cells:
             structures = t.batch[t.pairs[0].clamp(0, atoms - 1)].expand(2, room)
             terms = (t.shifts[:, :, None] * forces[:, None]).reshape(room, 9)
-            moments = summed_by_first(gpu, structures, terms, moments.view(cells, 9)).view(cells, 3, 3)
+            moments = _by_first(gpu, structures, terms, moments.view(cells, 9)).view(cells, 3, 3)
     return totals, moments.sum(0, keepdim=True) if one_cell else moments
 
 
