@@ -130,6 +130,16 @@ def test_many_atoms_in_fp32(device, pbc):
     assert_same(listed(*list_of(positions.to(device), 2.2, cell.to(device), pbc)), by_ase([atoms], 2.2))
 
 
+def test_a_pair_is_left_out_at_its_own_distance_and_kept_just_beyond(device):
+    """These are lengths whose root torch gets a last bit wrong on some CPUs, and a few others."""
+    points = torch.randn(400, 3, dtype=torch.float64)
+    squares = sum(points.square().unbind(1))
+    exact = np.sqrt(squares.numpy())
+    for index in np.argsort(squares.sqrt().numpy() == exact)[:6]:
+        pair = torch.stack([0 * points[index], points[index]]).to(device)
+        assert [list_of(pair, cutoff)[4] for cutoff in (exact[index], np.nextafter(exact[index], 9))] == [0, 2]
+
+
 def test_the_forms_of_cell_pbc_and_batch(device):
     positions, cell = torch.randn(8, 3, device=device), torch.tensor(SKEWED, device=device)
     batch, slab = torch.arange(8, device=device) % 2, [True, True, False]

@@ -1,11 +1,12 @@
 """The search in torch. Only occupied bins take time or memory, and all structures are searched together."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from opkit.kernels.neighbors.formulas import lengths, shifted
+from opkit.kernels.neighbors.formulas import shifted
 
 from .lattice import DOUBT, Binned, combined
 
@@ -54,6 +55,16 @@ def _near(atoms: Binned) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
             yield own[visits[near]], order[others[near]], images[visits[near]]
 
 
+def _least_square(cutoff: float) -> float:
+    """The least number whose rounded root reaches the cutoff. torch's root on a CPU may be a last bit off a GPU's."""
+    square = cutoff * cutoff
+    while math.sqrt(square) < cutoff:
+        square = math.nextafter(square, math.inf)
+    while math.sqrt(below := math.nextafter(square, 0)) >= cutoff:
+        square = below
+    return square
+
+
 def find_pairs(
     atoms: Binned, positions: Tensor, cell: Tensor | None, cutoff: float, full: int
 ) -> tuple[Tensor, Tensor]:
@@ -62,7 +73,8 @@ def find_pairs(
     for first, second, images in _near(atoms):
         structures = atoms.structures[first]
         shifts = combined(images, atoms.lattices.makeup[structures]) + atoms.wraps[first] - atoms.wraps[second]
-        close = lengths(shifted(points, first, second, shifts, cell, structures)) < cutoff
+        x, y, z = shifted(points, first, second, shifts, cell, structures).unbind(1)
+        close = x * x + y * y + z * z < _least_square(cutoff)
         rows = torch.cat([atoms.indices[first, None], atoms.indices[second, None], shifts], 1).int()
         found.append(rows[close & (atoms.groups[first] == atoms.groups[second])])
     rows = torch.cat(found)
