@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opkit.core.binding.operators import Binding
-from opkit.core.custom import sharding
+from opkit.core.custom import counting, sharding
 from opkit.core.custom.call import RESERVED_NAMES
 from opkit.core.custom.derived import derive_backward
 from opkit.core.custom.planner import CustomPlanner
@@ -35,10 +35,12 @@ class Custom(Op):
         tensors, scalars: each input's name and description.
         outputs, statistics: the same for forward's results. The statistics serve the backward kernels.
         saves: the inputs, outputs and axis sizes that backward receives; by default all inputs.
-        axes: for an axis, the sizes that it may have, or a function that derives it from the others and the scalars.
+        axes: for an axis, the sizes that it may have, a function that derives it from the others and the scalars, or
+            `counted()` if the values decide it.
         independent: the axes, beside "...", along which the op works independently, and so keeps DTensors sharded.
         check: raises for further bad arguments. It gets them and `sizes` by name, and may not read tensors' values.
         backward: computes the gradients with other ops, from the arguments of cpu_kernel.py's `backward`.
+        differentiable_backward: the same, used only under `create_graph`. cuda_kernel.py then keeps its `backward`.
         same_gradient: maps an input to another that has the same gradient.
         passes_gradient: maps an input to an output whose incoming gradient is the input's too, and is not copied.
         dtypes: those that the kernels are built for.
@@ -68,6 +70,7 @@ class Custom(Op):
         independent: Sequence[str] = (),
         check: Callable[[Any], None] | None = None,
         backward: Callable[..., Any] | None = None,
+        differentiable_backward: Callable[..., Any] | None = None,
         same_gradient: Mapping[str, str] | None = None,
         passes_gradient: Mapping[str, str] | None = None,
         dtypes: Sequence[torch.dtype] = FLOATS,
@@ -123,6 +126,7 @@ class Custom(Op):
         if problem := next(self._problems(declaration, independent), None):
             raise source.mistake(problem)
         rule = ByLayouts(declaration, self.signature, reads, tuple(independent), check)
+        rule.differentiable_backward = differentiable_backward
         if declaration.has_backward and not hasattr(source.cpu, "backward"):
             vars(source.cpu)["backward"] = derive_backward(declaration, rule.backward_takes)
         super().__init__(rule, CustomPlanner(declaration), baseline, workloads)
@@ -140,6 +144,7 @@ class Custom(Op):
         declared = [*op.tensors, *op.results]
         yield from self.signature.problems([*declared, *op.scalars])
         yield from sharding.problems(self.signature, list(op.outputs), independent)
+        yield from counting.problems(op, self.signature.counted, independent)
         if taken := {*declared, *op.scalars} & {*RESERVED_NAMES, "leading", *(f"grad_{name}" for name in declared)}:
             yield f"opkit needs the names {sorted(taken)} for itself"
         for name, spec in op.tensors.items():

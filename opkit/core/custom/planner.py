@@ -10,6 +10,7 @@ from opkit.backends.torch_private import without_autocast
 from opkit.backends.torch_versions import tf32_allowed
 from opkit.build.unit import Unit
 from opkit.core.custom.call import Call, collected
+from opkit.core.custom.counting import CountingCall, require_found
 from opkit.core.custom.gpu import Gpu
 from opkit.core.custom.kernels import Kernels
 from opkit.core.custom.rule import Resolved
@@ -60,7 +61,7 @@ class CustomPlanner(Planner):
         op, backward, layouts = self.declaration, direction == "BACKWARD", frame.layouts(reads)
         gpu, names = self._gpu(device, frame, scalars), list(frame.results)[: len(layouts) - len(op.mutates)]
         no_outputs = backward and all(0 in frame.sizes.shape_of(op.specs[name]) for name in op.incoming)
-        if no_outputs or all(layout is None or 0 in layout.shape for layout in layouts):
+        if not frame.uncounted and (no_outputs or all(layout is None or 0 in layout.shape for layout in layouts)):
             return zeros_plan(layouts)
 
         function, where = getattr(op.source.cuda, direction.lower()), f"{op.source.cuda.__file__}: {direction.lower()}"
@@ -92,9 +93,14 @@ class CustomPlanner(Planner):
                 values[name] = values[name].expand(shape)
             for name in keys:
                 values[name] = values[name][(0,) * values[name].dim()] if values[name].numel() else None
-            call = Call(values, targets, op.specs, op.mutates)
+            if frame.uncounted:
+                call: Call = CountingCall(values, frame, reads, where)
+            else:
+                call = Call(values, targets, op.specs, op.mutates)
             with without_autocast():  # it would change the dtype of a torch product between two launches
                 function(gpu, call)
+            if isinstance(call, CountingCall):
+                require_found(call)
             return [*collected(call, names, reads, where), *(reads[position] for position in in_place)]
 
         return run
