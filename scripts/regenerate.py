@@ -17,6 +17,8 @@ OPS = Path(opkit.__file__).parent / "ops"
 FAMILIES = "Rowwise", "Elementwise"
 DROPPED_FUNCTIONS = "derivative", "backward", "native_forward", "native_backward"
 DROPPED_KEYWORDS = "saves", "passes_gradient"
+# The first picks a value by an index, and the second rounds its scale to fp32 before it divides by that.
+BEYOND_THE_VOCABULARY = {"cross_entropy", "quantize"}
 
 
 def declaration_in(module: ast.Module) -> ast.Call | None:
@@ -25,7 +27,8 @@ def declaration_in(module: ast.Module) -> ast.Call | None:
 
 
 def op_names() -> list[str]:
-    return sorted(path.parent.name for path in OPS.glob("[a-z]*/mod.py") if declaration_in(ast.parse(path.read_text())))
+    names = {path.parent.name for path in OPS.glob("[a-z]*/mod.py") if declaration_in(ast.parse(path.read_text()))}
+    return sorted(names - BEYOND_THE_VOCABULARY)
 
 
 def defined_by(statement: ast.stmt) -> str | None:
@@ -50,7 +53,7 @@ def stripped(name: str, parent: Path) -> Path:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("ops", nargs="*", help="default: all of the two families")
+    parser.add_argument("ops", nargs="*", help="default: all that can be traced")
     parser.add_argument("--backend", action="append", help="as for opkit check")
     parser.add_argument("-k", dest="select", help="as for opkit check")
     parser.add_argument("--jobs", type=int)
@@ -58,7 +61,7 @@ def main() -> int:
     if options.folder.exists():
         parser.error(f"{options.folder} exists already")
     if unknown := set(options.ops) - set(op_names()):
-        parser.error(f"not element-wise or row-wise built-ins: {', '.join(sorted(unknown))}")
+        parser.error(f"not element-wise or row-wise built-ins that can be traced: {', '.join(sorted(unknown))}")
     command = ["check", *(str(stripped(name, options.folder)) for name in options.ops or op_names())]
     command += [f"--backend={backend}" for backend in options.backend or ()]
     command += [f"{flag}{value}" for flag, value in (("-k", options.select), ("-j", options.jobs)) if value]

@@ -35,7 +35,7 @@ def small_call(subject: Subject, device: torch.device) -> Workload:
     refusals = []
     for candidate in _candidates(subject):
         try:
-            with torch.enable_grad():
+            with torch.set_grad_enabled(candidate.backward):
                 outputs, _ = (call.outputs(device) for call in make_calls(candidate, device))
         except Exception as error:
             refusals.append(describe_error(error).splitlines()[0])

@@ -32,7 +32,8 @@ class Forces(nn.Module):
         self.filters = nn.ModuleList(nn.Linear(GAUSSIANS, FEATURES, bias=False) for _ in range(LAYERS))
         self.updates = nn.ModuleList(nn.Linear(FEATURES, FEATURES) for _ in range(LAYERS))
         self.readout = nn.Linear(FEATURES, 1, bias=False)
-        self.basis, self.activation = (f if plain else opkit.fuse(f) for f in (radial_basis, shifted_softplus))
+        self.basis = radial_basis if plain else opkit.fuse(radial_basis)
+        self.activation = shifted_softplus if plain else opkit.fuse(shifted_softplus)
 
     def forward(self, positions: Tensor, cell: Tensor) -> Tensor:
         training = torch.is_grad_enabled()

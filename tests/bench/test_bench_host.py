@@ -195,5 +195,6 @@ def test_the_targets_of_host_time():
         ("triangle_multiplicative_update", True): (0.1, 0.12),
         ("pass_messages", True): (1, 2),
         ("neighbor_pairs", False): (3.5, 3.5),
+        ("adamw_step", False): (2, 2),
         ("pair_block", False): (1.15, 1.15),
     }

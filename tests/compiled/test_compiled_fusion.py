@@ -36,6 +36,7 @@ def test_every_built_in_formula_is_shown():
     ops = [
         op for name in builtin_names() if (op := open_folder(name).op).family == "elementwise" and not op.keep_kernel
     ]
+    ops = [op for op in ops if not (op.declaration.mutates or op.declaration.is_random)]  # tests/effects has those
     trials = [Trial(op, inputs_for(op).usual(Wish((torch.float32,), edges=False)), "reference") for op in ops]
     calls = [(trial.op, trial.scalars) for trial in trials]
 

@@ -135,3 +135,19 @@ def test_the_wrong_op_is_caught(fault, tmp_path):
 def test_a_bad_declaration_is_named(old, new, words, tmp_path):
     with pytest.raises(FolderError, match=words):
         open_compact(tmp_path, ("mod.py", old, new))
+
+
+def test_a_counting_op_may_draw_and_write(tmp_path):
+    (path := tmp_path / "thin").mkdir()
+    (path / "mod.py").write_text(
+        "from opkit.core import Custom, counted, random_like, shaped, uniform\n"
+        "_op = Custom(__file__, tensors={'x': shaped('N'), 'noise': shaped('N', values=uniform())},\n"
+        "    outputs={'taken': shaped('K')}, mutates=['x'], axes={'K': counted()})\n"
+        "def thin(x):\n    return _op(x, random_like(x))\n"
+    )
+    (path / "cpu_kernel.py").write_text("def forward(x, noise):\n    return x[noise < 0.5], x * (noise >= 0.5)\n")
+    thin, x = open_folder(path), torch.arange(1.0, 101.0)
+    taken = thin.function(x)
+    assert 20 < len(taken) < 80 and torch.equal(taken, (x == 0).nonzero().flatten() + 1.0)
+    for check in ("forward", "fake", "compiled", "memory"):
+        run_check(thin, "reference", check)

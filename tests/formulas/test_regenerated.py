@@ -11,8 +11,8 @@ def test_every_built_in_follows_from_its_forward(tmp_path):
     names = op_names()
     assert len(names) >= 43
     for name in names:
-        generated = open_folder(stripped(name, tmp_path)).op.source.generated
-        assert sorted(generated) == ["cpu_kernel.py", "op.cu"], name
+        op = open_folder(stripped(name, tmp_path)).op
+        assert sorted(op.source.generated) == ["cpu_kernel.py"] * op.declaration.has_backward + ["op.cu"], name
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "softmax", "pow"])

@@ -33,6 +33,16 @@ def multiplicative_update(x, mask, norm_in, p_in, g_in, norm_out, p_out, g_out):
     return opkit.triangle_multiplicative_update(x, mask=mask, **weights)
 
 
+def cross_entropy(x):
+    return opkit.cross_entropy(x, torch.arange(x.shape[0]) % x.shape[1], label_smoothing=1 / x.shape[0])
+
+
+def adamw_step(x):
+    state = [x.detach().clone() for _ in range(4)]
+    opkit.adamw_step(*state, x.shape[0], lr=1 / x.shape[1])
+    return x * state[0]
+
+
 def plain(names, shapes, *args):
     return {name: (shapes, lambda *tensors, name=name: getattr(opkit, name)(*tensors, *args)) for name in names.split()}
 
@@ -66,6 +76,11 @@ CASES = {
     "rms_norm": ("BCD CD", lambda x, weight: opkit.rms_norm(x, x.shape[1:], weight)),
     "attention_core": ("BCDF BCEF BCEF B11E 1CDE", lambda *t: opkit.attention_core(*t, scale=t[0].shape[-1] ** -0.5)),
     "triangle_multiplicative_update": ("BCCD BCC D 2ED 2ED E DE DD", multiplicative_update),
+    "cross_entropy": ("BC", cross_entropy),
+    "rope": ("BCD C1", lambda x, angles: opkit.rope(x, angles.detach().cos(), angles.detach().sin())),
+    "dropout_add": ("BC C", lambda x, y: opkit.dropout_add(x, y, 1 / x.shape[0])),
+    "quantize": ("BC", lambda x: x * torch.mul(*opkit.quantize(x, torch.int8))),
+    "adamw_step": ("BC", adamw_step),
     "gather_messages": (
         "AB CB",
         lambda messages, states: opkit.gather_messages(neighbors_of(messages, states), states),
@@ -118,7 +133,9 @@ def test_a_graph_is_right_at_other_sizes(case, way):
     axes, call = CASES[case]
     graph = make_fx(lambda tensors: way(call, *tensors), tracing_mode="symbolic")(drawn(axes, TRACED))
     tensors = drawn(axes, RUN)
-    torch.testing.assert_close(graph(tensors), way(call, *tensors))
+    with torch.random.fork_rng():
+        found = graph(tensors)
+    torch.testing.assert_close(found, way(call, *tensors))
 
 
 def test_every_op_has_a_case():

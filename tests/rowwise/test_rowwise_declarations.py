@@ -11,7 +11,7 @@ STATISTICS = 'statistics=["scale"],'
 WRONG = [
     ("mod.py", '"x": row()', '"x": reals()', r"describe x with row\(\)"),
     ("mod.py", '"x": row()', '"x": column()', "the first tensor must be a row"),
-    ("mod.py", '"x": row()', '"x": row(default=0.0)', "not optional"),
+    ("mod.py", '"x": row()', '"x": row(default=0.0)', "neither optional nor random"),
     ("mod.py", '"x": row()', '"x": row(reals(1.0, 0.0))', "the domain of x holds no valid value"),
     ("mod.py", '"x": row()', '"width": row()', r"\['width'\] are the family's own"),
     ("mod.py", '"eps":', '"dim":', r"\['dim'\] are the family's own"),

@@ -72,7 +72,8 @@ class TensorSpec:
 
     @property
     def differentiable(self) -> bool:
-        return self.is_floating and not self.constant
+        """A mask that may be a bool or a float has a gradient when it is a float."""
+        return not self.constant and any(dtype in FLOATS for dtype in allowed_dtypes(self.dtype, torch.float32))
 
     @property
     def random(self) -> Random | None:

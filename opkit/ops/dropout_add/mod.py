@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opkit import add
 from opkit.core import Elementwise, Sample, Workload, random_like, reals, uniform
-from opkit.ops.add.mod import add
 
 _CHANCES = reals(0, 1)
 

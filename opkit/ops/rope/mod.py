@@ -2,8 +2,7 @@ import torch
 from torch import Tensor
 
 from opkit.core import Custom, Sample, Workload, flag, integers, reals, shaped, surely
-from opkit.core.declare.layout import broadcast_shape, same_shape
-from opkit.errors import InputError
+from opkit.errors import InputError, InputTypeError
 
 
 def _plain(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -12,7 +11,12 @@ def _plain(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 _TABLE = shaped("... R", dtype="any", values=reals(-1, 1))
-_ANGLES = Sample((4096, 64), torch.bfloat16, reals(-1, 1), requires_grad=False)
+
+
+def _workload(*shape: int, chained: bool = False) -> Workload:
+    table = Sample((shape[-2], shape[-1] // 2), torch.bfloat16, reals(-1, 1), requires_grad=False)
+    return Workload("x".join(map(str, shape)) + " bf16", (Sample(shape, torch.bfloat16), table, table), chained=chained)
+
 
 _op = Custom(
     __file__,
@@ -25,7 +29,7 @@ _op = Custom(
     drawn={"R": [8, 0, 1, 3, 32, 520]},
     replay=True,
     baseline=_plain,
-    workloads=[Workload("8x32x4096x128 bf16", (Sample((8, 32, 4096, 128), torch.bfloat16), _ANGLES, _ANGLES))],
+    workloads=[_workload(8, 32, 4096, 128), _workload(32, 32, chained=True)],
 )
 
 
@@ -39,7 +43,8 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tens
     tensor([[-2.,  1.,  3.]])
     """
     for name, tensor in (("x", x), ("cos", cos), ("sin", sin)):
-        _op.declaration.check_dense(name, tensor)
+        if not isinstance(tensor, Tensor):
+            raise InputTypeError(f"rope: {name} must be a tensor, not {type(tensor).__name__}")
     if not (x.dim() and cos.dim() and sin.dim()) or surely(cos.shape[-1] != sin.shape[-1]):
         raise InputError(
             f"rope: x, cos and sin need a last axis, of one size in cos and sin, but {_shapes(x, cos, sin)}"
@@ -47,10 +52,15 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tens
     shape, passed = (*x.shape[:-1], cos.shape[-1]), x.shape[-1] - 2 * cos.shape[-1]
     if surely(passed < 0):
         raise InputError(f"rope: cos and sin may be at most half as wide as x, but {_shapes(x, cos, sin)}")
-    if not same_shape(broadcast_shape([shape, cos.shape, sin.shape]) or (), shape):
+    if _misfits(cos, shape) or _misfits(sin, shape):
         raise InputError(f"rope: cos and sin must broadcast to {shape}, but {_shapes(x, cos, sin)}")
     out: Tensor = _op(x, cos.expand(shape), sin.expand(shape), interleaved, passed)
     return out
+
+
+def _misfits(table: Tensor, shape: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(table.shape), reversed(shape), strict=False)
+    return table.dim() > len(shape) or any(surely(own != 1) and surely(own != whole) for own, whole in sizes)
 
 
 def _shapes(*tensors: Tensor) -> str:
