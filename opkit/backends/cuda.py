@@ -4,9 +4,9 @@ import atexit
 import ctypes
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from struct import Struct
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 
 from opkit.backends.debugging import debug as debug
 from opkit.backends.debugging import debugging
-from opkit.backends.device import Device, Dim3, Launcher, Limits, launch_counts
+from opkit.backends.device import Device, Dim3, Launcher, Limits, launch_counts, packed
 from opkit.backends.torch_private import raw_stream_getter
 from opkit.build import Artifact, Target, assemble, build, default_compiler, find_ptxas
 from opkit.build.unit import Unit
@@ -94,6 +94,13 @@ class _Frame(threading.local):
 _frame = _Frame()
 
 
+def _launch_by_pointers(launch_kernel: Callable[..., None], offsets: Sequence[int], *call: int) -> None:
+    """Lets the driver place each argument. Where one is aligned to over 16 bytes, its offset depends on the GPU."""
+    start = ctypes.addressof(_frame.parts[0]) + 8
+    pointers = (ctypes.c_uint64 * len(offsets))(*(start + offset for offset in offsets))
+    launch_kernel(*call[:-2], ctypes.addressof(pointers), 0)
+
+
 class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         self._cupy = _import_cupy()
@@ -153,6 +160,9 @@ class CudaDevice(Device):
 
         driver, index, context, counted = self._cupy.cuda.driver, self._index, self._context, ("cuda", unit.op)
         launch_kernel, current_context, current_stream = driver.launchKernel, driver.ctxGetCurrent, raw_stream_getter()
+        placed, _ = packed(unit, symbol)
+        if any(param.align > 16 for _, param in placed):
+            launch_kernel = partial(_launch_by_pointers, launch_kernel, [offset for offset, _ in placed])
         order = packer.format[0] if packer.format.startswith(("<", "=", "@")) else ""
         pack_into, size = Struct(f"{order}Q{packer.format.removeprefix(order)}").pack_into, packer.size
 

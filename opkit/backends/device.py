@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opkit.build.unit import Unit
+from opkit.build.unit import Param, Unit
 from opkit.errors import LaunchError
 
 Dim3 = tuple[int, int, int]
@@ -68,7 +68,7 @@ class Device(ABC):
             raise LaunchError(
                 f"{where}: it asks for {shared} bytes of shared memory, and the limit is {self.limits.shared_bytes}"
             )
-        expected = _packed_size(unit, symbol)
+        expected = packed(unit, symbol)[1]
         if packer.size != expected:
             raise LaunchError(f"{where}: it takes {expected} bytes of arguments, but {packer.size} were given")
         if 0 in grid:  # CuPy would run one block, on null pointers
@@ -98,12 +98,14 @@ class Device(ABC):
         """Bind a checked, non-empty launch. Each call of the result adds one to `launch_counts`."""
 
 
-def _packed_size(unit: Unit, symbol: str) -> int:
+def packed(unit: Unit, symbol: str) -> tuple[list[tuple[int, Param]], int]:
+    """Each of a kernel's parameters with its offset, and their size."""
     for entry in unit.entries:
         if entry.symbol == symbol:
-            size = 0
+            placed, size = [], 0
             for param in entry.params:
-                size += -size % param.align + param.size
-            return size
+                placed.append((offset := size + -size % param.align, param))
+                size = offset + param.size
+            return placed, size
     known = ", ".join(entry.symbol for entry in unit.entries)
     raise LaunchError(f"{unit.op}: {symbol} is not among its kernels ({known})")

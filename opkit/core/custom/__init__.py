@@ -6,6 +6,7 @@ from opkit.core.custom.gpu import Gpu
 from opkit.core.custom.kernels import Variant
 from opkit.core.custom.op import Custom
 from opkit.core.custom.parameters import (
+    Boxes,
     Parameter,
     any_view,
     float32,
@@ -15,11 +16,13 @@ from opkit.core.custom.parameters import (
     pointer,
     pointers,
     real,
+    tensor_map,
     view,
 )
 from opkit.core.declare.tensors import indices, shaped
 
 __all__ = [
+    "Boxes",
     "Call",
     "Custom",
     "Gpu",
@@ -36,5 +39,6 @@ __all__ = [
     "pointers",
     "real",
     "shaped",
+    "tensor_map",
     "view",
 ]

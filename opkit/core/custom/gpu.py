@@ -1,6 +1,7 @@
 """The `gpu` that a custom op's cuda_kernel.py launches on: a real one, or the emulator."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from opkit.backends.device import Device, Dim3, Launcher
 from opkit.backends.replay import issue
 from opkit.core.custom.kernels import Kernels, Variant, entry_name
-from opkit.core.custom.parameters import Encoder
+from opkit.core.custom.parameters import Encoder, tensor_map
 from opkit.core.declare.dtypes import compute_dtype
 from opkit.core.kernel import abi
 from opkit.core.kernel.planner import Planner
@@ -89,10 +90,19 @@ class Gpu:
             _three(block, f"{where}: the block"),
             shared,
         )
+        if tensor_map in declared[symbol].values() and 0 not in _three(grid, where):
+            launcher = partial(self._with_maps, where, launcher)
         return launcher, [
             parameter.encoder(f"{where}: {name}", self.dtype, self._place)
             for name, parameter in declared[symbol].items()
         ]
+
+    def _with_maps(self, where: str, launcher: Launcher, *values: Any) -> None:
+        try:
+            encoded = [self._device.tensor_map(*each) if isinstance(each, list) else each for each in values]
+        except LaunchError as error:
+            raise LaunchError(f"{where}: {error}") from None
+        launcher(*encoded)
 
     def _variant(self, symbol: str, name: str | None) -> Variant:
         where, arch = self._where(symbol), self.limits.arch

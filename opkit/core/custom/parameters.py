@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from struct import calcsize
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -124,6 +124,36 @@ class _View(Parameter):
         return encode
 
 
+class Boxes(NamedTuple):
+    """The argument for a `tensor_map`: a tensor, the shape of one box, and the bytes over which rows are swizzled."""
+
+    tensor: Tensor
+    shape: Sequence[int]
+    swizzle: int = 0
+
+
+class _TensorMap(Parameter):
+    """Its value stays a list until the launch, since a replay must encode each call's own address."""
+
+    kind = "struct"
+
+    def codes(self, own: torch.dtype) -> str:
+        return "128s"
+
+    def param(self, name: str, own: torch.dtype) -> Param:
+        return Param(name, self.kind, 128, 64)
+
+    def encoder(self, where: str, own: torch.dtype, place: torch.device) -> Encoder:
+        def encode(value: Any) -> Sequence[Any]:
+            if not (isinstance(value, Boxes) and isinstance(value.tensor, Tensor)):
+                raise LaunchError(f"{where} must be Boxes(tensor, shape), not {type(value).__name__}")
+            if value.tensor.device != place:
+                raise _misplaced(where, value.tensor, place)
+            return (list(value),)
+
+        return encode
+
+
 def _misplaced(where: str, value: object, place: torch.device) -> LaunchError:
     if isinstance(value, Tensor):
         return LaunchError(f"{where} is on {value.device}, but the op runs on {place}")
@@ -131,6 +161,7 @@ def _misplaced(where: str, value: object, place: torch.device) -> LaunchError:
 
 
 pointer: Parameter = _Pointer()
+tensor_map: Parameter = _TensorMap()
 int32: Parameter = _Integer(32)
 int64: Parameter = _Integer(64)
 float32: Parameter = _Float(torch.float32)
