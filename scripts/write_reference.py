@@ -17,6 +17,7 @@ WIDTH = 100
 EXPLAINED_AT = {
     "attention_core": "triangle.md#attention",
     "triangle_attention": "triangle.md#attention",
+    "transition": "triangle.md#transition",
     "triangle_multiplicative_update": "triangle.md#triangle-multiplication",
     "neighbor_pairs": "neighbors.md#the-list",
     "neighbor_list": "neighbors.md#crystals",

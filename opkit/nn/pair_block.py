@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from opkit import swiglu
+from opkit import dropout_add, swiglu
+from opkit.core import reals
 from opkit.nn.norms import LayerNorm
 from opkit.nn.one_node import as_one_node
 from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes, torch_linear
@@ -32,15 +33,28 @@ def _feed_forward(y: Tensor, *parameters: Tensor | None) -> Tensor:
 
 
 class PairBlock(nn.Module):
-    """Five residual updates of z `[*, N, N, c_z]`: both multiplications, both attentions, and a SwiGLU transition."""
+    """Five residual updates of z `[*, N, N, c_z]`: both multiplications, both attentions, and a SwiGLU transition.
+
+    In training, `dropout` drops from the first four as AlphaFold does: all rows share a mask, or for the ending node all
+    columns.
+    """
+
+    dropout = 0.0  # for a pickle that has none
 
     def __init__(
-        self, c_z: int = 128, c_hidden_mul: int = 128, c_hidden_att: int = 32, no_heads: int = 4, expansion: int = 4
+        self,
+        c_z: int = 128,
+        c_hidden_mul: int = 128,
+        c_hidden_att: int = 32,
+        no_heads: int = 4,
+        expansion: int = 4,
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         c_z, c_hidden_mul, c_hidden_att, no_heads, expansion = check_sizes(
             self, c_z=c_z, c_hidden_mul=c_hidden_mul, c_hidden_att=c_hidden_att, no_heads=no_heads, expansion=expansion
         )
+        self.dropout = reals(0, 1).accept(dropout, "PairBlock: dropout")
         self.tri_mul_out = TriangleMultiplicationOutgoing(c_z, c_hidden_mul)
         self.tri_mul_in = TriangleMultiplicationIncoming(c_z, c_hidden_mul)
         self.tri_att_start = TriangleAttentionStartingNode(c_z, c_hidden_att, no_heads)
@@ -59,10 +73,14 @@ class PairBlock(nn.Module):
         if chunk_size is not None:
             (chunk_size,) = check_sizes(self, chunk_size=chunk_size)
         for multiplication in (self.tri_mul_out, self.tri_mul_in):
-            z = z + multiplication(z, mask, triangle_multiplicative=triangle_multiplicative)
-        for attention in (self.tri_att_start, self.tri_att_end):
-            z = z + attention(z, mask, chunk_size, triangle_attention)
+            z = self._updated(z, multiplication(z, mask, triangle_multiplicative=triangle_multiplicative), -3)
+        for attention, shared_axis in ((self.tri_att_start, -3), (self.tri_att_end, -2)):
+            z = self._updated(z, attention(z, mask, chunk_size, triangle_attention), shared_axis)
         if chunk_size is None:
             out: Tensor = z + self.transition(z)
             return out
         return torch.cat([rows + self.transition(rows) for rows in z.split(chunk_size, -3)], -3)
+
+    def _updated(self, z: Tensor, update: Tensor, shared_axis: int) -> Tensor:
+        drops = self.training and self.dropout > 0
+        return dropout_add(update, z, self.dropout, shared_dims=shared_axis) if drops else z + update

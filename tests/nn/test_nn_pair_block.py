@@ -31,6 +31,18 @@ def test_the_block_its_baseline_and_its_peer_do_the_same_work(monkeypatch):
     assert calls == ["cuequivariance multiplication"] * 2 + ["cuequivariance attention"] * 2
 
 
+@pytest.mark.parametrize(
+    ("name", "shared_axis"), [("tri_mul_out", 1), ("tri_mul_in", 1), ("tri_att_start", 1), ("tri_att_end", 2)]
+)
+def test_dropout_shares_its_mask_along_one_token_axis(name, shared_axis, device):
+    block, z = opkit.nn.PairBlock(8, 4, 4, 2, 1, dropout=0.25).to(device), torch.zeros(2, 9, 9, 8, device=device)
+    getattr(block, name).register_forward_hook(lambda module, args, update: update + 3)  # a fresh update is zeros
+    out = block(z)
+    assert torch.equal(out.amin(shared_axis), out.amax(shared_axis)) and out.unique().tolist() == [0, 4]
+    assert 0.6 < out.mean() / 4 < 0.9
+    assert torch.equal(block.eval()(z), z + 3)
+
+
 def test_the_benchmarks_row_passes_its_checks(monkeypatch):
     monkeypatch.setattr(verify, "launching", lambda run: run())  # the formulas stand in for the kernels
     ours, eager = make_calls(models.pair_block(6, SIZES), torch.device("cpu"))

@@ -81,6 +81,7 @@ CASES = {
     "dropout_add": ("BC C", lambda x, y: opkit.dropout_add(x, y, 1 / x.shape[0])),
     "quantize": ("BC", lambda x: x * torch.mul(*opkit.quantize(x, torch.int8))),
     "adamw_step": ("BC", adamw_step),
+    "transition": ("BCD D D ED DE ED E D", lambda *tensors: opkit.transition(*tensors, residual=True)),
     "gather_messages": (
         "AB CB",
         lambda messages, states: opkit.gather_messages(neighbors_of(messages, states), states),

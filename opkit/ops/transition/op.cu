@@ -1,0 +1,5 @@
+#if OPKIT_VARIANT_fused
+#include "fused.cuh"
+#else
+#include "staged.cuh"
+#endif
