@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
+from itertools import compress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -168,6 +169,26 @@ def add_inductor_decompositions(decompositions: dict[Any, Any]) -> None:
     private("fx.experimental.proxy_tensor.disable_proxy_modes_tracing")
     private("_inductor.decomposition.decompositions").update(decompositions)
     private("_inductor.decomposition.fast_random_decomps").cache_clear()  # a copy of that table
+
+
+def order_reads_before_writes(operator: Any) -> None:
+    """Mend Inductor for an operator that mutates, if it is loaded.
+
+    It puts off `y = 2 * x` until y is needed. When an operator writes to x, it does so only after the call.
+    """
+    if "torch._inductor.lowering" not in sys.modules or operator in private("_inductor.lowering.lowerings"):
+        return
+    call, state = private("_inductor.lowering.fallback_handler")(operator), private("_inductor.virtualized.V")
+    is_written = [bool(each.alias_info and each.alias_info.is_write) for each in operator._schema.arguments]
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        for arg in compress(args, is_written):
+            for box in arg if isinstance(arg, list | tuple) else [arg]:
+                box.realize()
+                state.graph.mark_buffer_mutated(box.get_name())
+        return call(*args, **kwargs)
+
+    private("_inductor.lowering.lowerings")[operator] = lower
 
 
 def tracing_counted_sizes() -> Any:

@@ -98,6 +98,22 @@ def test_compiled(sample, backend):
     assert_close(run(torch.compile(step, fullgraph=True, backend=backend)), run(step))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("listed", [False, True])
+def test_inductor_reads_the_old_values_before_the_write(sample, listed):
+    averaged = sample("averaged")
+
+    def step(given):
+        made = given.mT @ given
+        olds = [2 * given.mT, 2 * made]
+        for mean, old in zip((given, made), olds, strict=True):
+            averaged(*(([mean], [old.mT]) if listed else (mean, old.mT)), 0.5)
+        return olds[0].mT + given, olds[1] + made
+
+    x = torch.randn(3, 4)
+    assert_close(torch.compile(step, fullgraph=True)(x.clone()), step(x.clone()))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_holds_the_public_schema_and_its_write(sample, strict):
     averaged = sample("averaged")

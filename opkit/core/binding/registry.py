@@ -38,13 +38,18 @@ class _Operator:
         library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, KEEPS_STRIDES))
         self.overload = overload = getattr(getattr(torch.ops, namespace), name).default
         library.impl(overload, self._route("real"), "CompositeExplicitAutograd")
-        torch.library.register_fake(overload, self._route("fake"), lib=library)
+        torch.library.register_fake(overload, self._fake, lib=library)
         replay.inlined[overload] = self._route("real")
         if kernels.autograd:
             library.impl(overload, self._route("autograd"), "Autograd")
             torch.library.register_vmap(overload, self._route("vmap"), lib=library)
             for key in ("AutocastCPU", "AutocastCUDA"):
                 library.impl(overload, self._route("autocast"), key)
+
+    def _fake(self, *args: Any) -> Any:
+        if torch_private.mutates(self.overload):  # tracing comes before Inductor reads its table
+            torch_private.order_reads_before_writes(self.overload)
+        return self.kernels.fake(*args)
 
     def _route(self, kernel: str) -> Callable[..., Any]:
         return lambda *args: getattr(self.kernels, kernel)(*args)
