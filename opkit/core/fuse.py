@@ -43,11 +43,13 @@ class Variant(NamedTuple):
     """The op for one kind of call."""
 
     op: Any
-    graph: Graph
+    graph: Graph  # a call must not read it, since torch 2.7's Dynamo cannot
     tensors: tuple[int, ...]  # the positions of its arguments among the function's
     scalars: tuple[int, ...]
     constants: tuple[int, ...] = ()  # the tensors that the function only reads detached
     random: tuple[tuple[int, ...], ...] = ()  # for each random input, the tensors whose joint shape it has
+    keeps_axis: tuple[bool, ...] = ()  # for each result: it was reduced with keepdim
+    is_tuple: bool = False  # the function returns one
 
     def keys(self, given: Sequence[Any]) -> list[Tensor]:
         return [random_like(torch.broadcast_tensors(*[given[i] for i in like])[0]) for like in self.random]
@@ -103,7 +105,7 @@ class Fused:
         given = variant.detached(given) if variant.constants else given
         tensors = [given[i] for i in variant.tensors]
         results = variant.op(*tensors, *variant.keys(given), *[given[i] for i in variant.scalars])
-        return (results,) if variant.graph.is_tuple and isinstance(results, Tensor) else results
+        return (results,) if variant.is_tuple and isinstance(results, Tensor) else results
 
     def _kind(self, value: Any) -> Kind:
         if isinstance(value, Tensor):
@@ -154,9 +156,8 @@ class Fused:
             first.to(layout.promoted_dtype(tensors)), *others, *keys, *[given[i] for i in variant.scalars], -1
         )
         results = results if isinstance(results, tuple) else (results,)
-        graph = variant.graph
-        shaped = [t if graph.wide[i] or graph.squeezed[i] else t.unsqueeze(-1) for i, t in enumerate(results)]
-        return tuple(shaped) if graph.is_tuple else shaped[0]
+        shaped = [t.unsqueeze(-1) if variant.keeps_axis[i] else t for i, t in enumerate(results)]
+        return tuple(shaped) if variant.is_tuple else shaped[0]
 
     def variant(self, kinds: tuple[Kind, ...] | None = None, masks: Masks = ()) -> Variant:
         """By default, that for tensors of one shape and the other arguments' defaults."""
@@ -221,7 +222,9 @@ class Fused:
         for node, (_, model) in graph.random.items():
             like[node.value] = tuple(i for name in nodes.tensors_in([model]) for i in like[name])
         detached = tuple(i for i in tensors if names[i] in constants)
-        return Variant(op, graph, tuple(tensors), tuple(scalars), detached, tuple(like[name] for name in noise))
+        keeps_axis = tuple(not (wide or squeezed) for wide, squeezed in zip(graph.wide, graph.squeezed, strict=True))
+        random = tuple(like[name] for name in noise)
+        return Variant(op, graph, tuple(tensors), tuple(scalars), detached, random, keeps_axis, graph.is_tuple)
 
     def _by_position(self, kinds: Sequence[Kind], positions: Sequence[int], masks: Masks) -> Callable[..., Any]:
         """The function, taking only the arguments at `positions`."""

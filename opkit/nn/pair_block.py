@@ -35,8 +35,8 @@ def _feed_forward(y: Tensor, *parameters: Tensor | None) -> Tensor:
 class PairBlock(nn.Module):
     """Five residual updates of z `[*, N, N, c_z]`: both multiplications, both attentions, and a SwiGLU transition.
 
-    In training, `dropout` drops from the first four as AlphaFold does: all rows share a mask, or for the ending node all
-    columns.
+    In training, `dropout` drops from the first four as AlphaFold does: all rows share a mask, or for the ending node
+    all columns.
     """
 
     dropout = 0.0  # for a pickle that has none

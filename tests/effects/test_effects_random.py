@@ -49,7 +49,8 @@ def test_a_checkpoint_repeats_the_numbers(reentrant, device):
 
 
 def test_backward_keeps_only_the_key(device):
-    saved = dropped(torch.ones(1000, device=device, requires_grad=True)).grad_fn.saved_tensors
+    out = dropped(torch.ones(1000, device=device, requires_grad=True))
+    saved = out.grad_fn.saved_tensors
     assert sum(t.untyped_storage().nbytes() for t in saved if t is not None) == 8
 
 

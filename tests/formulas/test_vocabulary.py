@@ -116,6 +116,8 @@ REFERENCES |= {
     case: "torch.div({}, {}, rounding_mode='floor')".format(*case.split(" // ")) for case in FORMS if "//" in case
 }
 REFERENCES |= dict.fromkeys(("F.hardsigmoid(x)", "F.hardsigmoid(input=x)"), "F.relu6(x + 3) / 6")
+if torch.__version__ < "2.8":  # it takes the other slope at the kinks
+    REFERENCES |= dict.fromkeys(("F.hardswish(x)", "F.hardswish(input=x)"), "x * F.relu6(x + 3) / 6")
 REFERENCES["x ** -0.5"] = "x.rsqrt()"  # as in torch's value, but at -0 its slope has the other sign
 
 

@@ -69,8 +69,8 @@ def test_rows_are_taken_in_parts(width, hidden, kernel_device, monkeypatch):
 
 def test_only_the_inputs_are_kept_for_backward(device):
     tensors = arguments(5, 8, 32, FP32, device=device)
-    saved = opkit.transition(*tensors).grad_fn.saved_tensors
-    assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in tensors]
+    out = opkit.transition(*tensors)
+    assert [t.data_ptr() for t in out.grad_fn.saved_tensors] == [t.data_ptr() for t in tensors]
 
 
 def test_a_weight_of_the_wrong_shape_is_named():

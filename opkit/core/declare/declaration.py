@@ -201,11 +201,9 @@ class Declaration:
     def with_numbers(self, tensors: Tensors) -> list[Any]:
         """Each `number()` as an fp32 or fp64 tensor that the kernel can read. Other arguments stay as they are."""
         specs = self.tensors.values()
-        first = next(
-            (t for t, spec in zip(tensors, specs, strict=True) if isinstance(t, Tensor) and not spec.is_number), None
-        )
+        others = [t for t, spec in zip(tensors, specs, strict=True) if isinstance(t, Tensor) and not spec.is_number]
         return [
-            self._number(name, value, first) if spec.is_number and first is not None else value
+            self._number(name, value, others[0]) if spec.is_number and others else value
             for (name, spec), value in zip(self.tensors.items(), tensors, strict=True)
         ]
 

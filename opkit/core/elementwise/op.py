@@ -120,6 +120,7 @@ class Elementwise(Op):
                 f"{len(tensors)} inputs, {len(declaration.saves)} saved tensors and {len(declaration.outputs)} outputs "
                 "are too many tensors for the 4 KB of a kernel's parameters; split the op"
             )
+        self._written = tuple(declaration.written.values())  # as torch 2.7's Dynamo can read it
         self.keep_kernel, self._names_outputs = keep_kernel, names_outputs
         (formulas := Formulas(declaration, gives_slopes=not names_outputs, gates=gates)).complete()
         rule = BroadcastingToOutputs(declaration) if self._names_outputs else Broadcasting(declaration, gates)
@@ -140,13 +141,13 @@ class Elementwise(Op):
             return self._lists(args)
         own = [i for i, spec in zip(range(len(tensors)), self.tensors.values(), strict=False) if spec.dtype is None]
         given = [tensors[i] for i in own if isinstance(tensors[i], (Tensor, Proxy))]
-        numbers = [i for i in own if isinstance(tensors[i], NUMBERS) and i not in self.declaration.written.values()]
+        numbers = [i for i in own if isinstance(tensors[i], NUMBERS) and i not in self._written]
         if not (given and numbers) or len(tensors) < self._count:
             return super().checked_call(args, binding, key)
         if all(isinstance(t, Tensor) and t.dim() == 0 for t in given):  # among these, a float64 would promote the rest
             for i in own:
                 if isinstance(tensors[i], Tensor):
-                    stays = i in self.declaration.written.values()  # or the write would go to a copy
+                    stays = i in self._written  # or the write would go to a copy
                     tensors[i] = (tensors[i] if stays else tensors[i].to(device_among(given))).unsqueeze(0)
             if any(isinstance(t, Tensor) and t.dim() for i, t in enumerate(tensors) if i not in own):
                 return self(*tensors, *scalars)

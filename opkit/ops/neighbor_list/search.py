@@ -23,7 +23,7 @@ def _spread(starts: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Each row with each of its `counts` numbers from `starts` on, in pieces."""
     pieces = (counts.cumsum(0) // _PIECE).unique_consecutive(return_counts=True)[1]
     first = 0
-    for size in pieces.tolist():
+    for size in map(int, pieces):  # torch 2.7 has no tolist under torch.func
         count, start = counts[first : first + size], starts[first : first + size]
         rows = torch.repeat_interleave(count)
         yield rows + first, torch.arange(len(rows), device=rows.device) + (start - count.cumsum(0) + count)[rows]

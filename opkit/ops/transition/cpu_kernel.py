@@ -48,7 +48,7 @@ class _Layer:
     def gradients(self, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         grad = self._round(grad_out).reshape(self._y.shape)
         grad_hidden, grad_gate_weight = grad @ self._out_weight, None
-        if self._gate is None:
+        if self._gate is None or self._gate_weight is None:
             grad_up = self._round(grad_hidden * (self._up > 0))
             grad_y = grad_up @ self._up_weight
         else:

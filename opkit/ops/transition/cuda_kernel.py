@@ -1,4 +1,4 @@
-"""Forward is one kernel where the sizes allow. Otherwise, and in backward, cuBLAS multiplies a part of the rows at a time."""
+"""Forward is one kernel where the sizes allow. Otherwise, and in backward, cuBLAS multiplies the rows in parts."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,5 @@
-// The steps between cuBLAS's products, for any width and dtype. A warp takes a row, and a plain pointer's are contiguous.
+// The steps between cuBLAS's products, for any width and dtype. A warp takes a row.
+// Behind a plain pointer, rows are contiguous.
 #pragma once
 
 #include "activation.cuh"
@@ -9,7 +10,8 @@ struct Row {
   int64 index;
   int width;
 
-  OPKIT_INLINE explicit Row(int width) : index((int64(blockIdx.x) * blockDim.x + threadIdx.x) / warp_size), width(width) {}
+  OPKIT_INLINE explicit Row(int width)
+      : index((int64(blockIdx.x) * blockDim.x + threadIdx.x) / warp_size), width(width) {}
 
   template <class Step> OPKIT_INLINE void each(Step step) const {
     for (int column = threadIdx.x % warp_size; column < width; column += warp_size) step(column);

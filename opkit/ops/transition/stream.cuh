@@ -71,7 +71,8 @@ struct Stream {
     if (later < pieces.turns) {
       const Operand* const source = pieces.source(later) + 8 * threadIdx.x;
 #pragma unroll
-      for (int i = 0; i < piece_size; i += 8 * threads) copy_async(Pieces::buffer(later) + 8 * threadIdx.x + i, source + i);
+      for (int i = 0; i < piece_size; i += 8 * threads)
+        copy_async(Pieces::buffer(later) + 8 * threadIdx.x + i, source + i);
     }
     commit_copies();
   }

@@ -13,7 +13,7 @@ def baseline(x: Tensor, weight: Tensor, bias: Tensor, up: Tensor, out: Tensor, g
     return x + update if residual else update
 
 
-def workload(tokens: int, width: int, target: tuple[float, float] | None = None, chained: bool = False) -> Workload:
+def workload(tokens: int, width: int, target: tuple[float, float] = (1.0, 1.0), chained: bool = False) -> Workload:
     def matrix(rows: int, columns: int) -> Sample:
         bound = (3 / columns) ** 0.5
         return Sample((rows, columns), torch.bfloat16, reals(-bound, bound))
