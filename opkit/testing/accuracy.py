@@ -145,8 +145,9 @@ def _bias(name: str, value: Tensor, truth: Tensor, allowance: Tensor) -> Mismatc
         if abs(below - above) > max(_BIAS_SIGMAS * math.sqrt(below + above), _BIAS_SHARE * count):
             index = tuple(astray.nonzero()[0].tolist())
             return Mismatch(
-                f"{name} is rounded {sides[above > below]}, not to the nearest {value.dtype}, in "
-                f"{max(below, above)} of {count} values: {truth[index].item()!r} became {value[index].item()!r}"
+                f"{name} is the formula's value rounded {sides[above > below]}, not to the nearest {value.dtype}, in "
+                f"{max(below, above)} of {count} values: the formula gives {truth[index].item()!r}, "
+                f"and the kernel {value[index].item()!r}"
             )
     return None
 

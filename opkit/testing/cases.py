@@ -1,7 +1,7 @@
 """One input to an op, as data whose repr is the Python that makes it again."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opkit.core.declare.dtypes import FLOATS
 from opkit.core.declare.layout import dense_strides
+from opkit.core.declare.random import Random
 from opkit.testing.far import can_be_far, far_apart
 
 LAYOUTS = ("contiguous", "transposed", "misaligned", "gapped", "padded", "expanded", "rotated")
@@ -148,14 +149,17 @@ def laid_out(values: Tensor, layout: str, device: str | torch.device) -> Tensor:
     return storage.to(device).as_strided(shape, strides, offset).detach()
 
 
-def describe(names: Sequence[str], tensors: Sequence[Tensor | None], case: Case) -> str:
-    """The case for a reader. `names` has the tensors' names and then the scalars'."""
+def describe(
+    names: Sequence[str], tensors: Sequence[Tensor | None], case: Case, random: Mapping[str, Random] | None = None
+) -> str:
+    """The case for a reader. `names` has the tensors' names and then the scalars'. Keys are shown as numbers."""
     parts = []
     for name, tensor, drawn in zip(names, tensors, case.tensors, strict=False):
         if tensor is None or drawn is None:
             parts.append(f"{name} = None")
             continue
-        values = f" = {tensor.tolist()}" if tensor.numel() <= 8 else ""
+        shown = random[name].numbers(tensor, torch.float64) if random and name in random else tensor
+        values = f" = {shown.tolist()}" if tensor.numel() <= 8 else ""
         strides = "" if drawn.layout == "contiguous" else f", {drawn.layout}, strides {tensor.stride()}"
         parts.append(
             f"{name}{values} ({str(tensor.dtype).removeprefix('torch.')}, shape {tuple(tensor.shape)}{strides})"

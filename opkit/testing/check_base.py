@@ -12,7 +12,7 @@ from opkit.backends.selection import backend as use_backend
 from opkit.core.discovery import OpFolder
 from opkit.core.folder.source import describe_failure
 from opkit.core.op import Op
-from opkit.errors import BuildError, NotEmulatedError, OldGpuError, OpkitError
+from opkit.errors import BuildError, InputError, NotEmulatedError, OldGpuError, OpkitError
 from opkit.testing.accuracy import Mismatch
 from opkit.testing.cases import Case
 from opkit.testing.draw import Wish
@@ -128,6 +128,8 @@ def with_kernels(wish: Wish, op: Op) -> Wish:
 
 
 def _explain(error: Exception, folder: OpFolder) -> str:
+    if isinstance(error, InputError) and folder.op.family == "custom":
+        return f"{error}\nIf the op is right to refuse this input, keep it from being drawn, with drawn= or fix_up=."
     if isinstance(error, Mismatch | OpkitError):
         return str(error)
     return describe_failure(error, folder.path) or f"{type(error).__name__}: {error}"

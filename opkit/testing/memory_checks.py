@@ -159,6 +159,8 @@ def replay(trial: Trial) -> None:
                     outputs = trial.named_outputs(trial.outputs())
                 trial.hold_same(outputs, {name: fresh[name] for name in outputs}, "unlike a fresh run")
     except Mismatch as mismatch:
+        trial.check_forward()  # so that the replay is not blamed for what a fresh run gets wrong too
+        trial.check_backward()
         raise Mismatch(
             f"in a replay: {mismatch}\nWith replay=True, the launches may depend only on layouts and scalars."
         ) from None

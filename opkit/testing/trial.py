@@ -82,7 +82,8 @@ class Trial:
         return [getattr(named, name) for name in op.tensors]
 
     def __str__(self) -> str:
-        return describe([*self.op.tensors, *self.op.scalars], self.tensors, self.case)
+        random = {name: spec.random for name, spec in self.op.tensors.items() if spec.random}
+        return describe([*self.op.tensors, *self.op.scalars], self.tensors, self.case, random)
 
     @property
     def wanted(self) -> Wanted:

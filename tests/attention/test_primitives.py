@@ -1,4 +1,4 @@
-"""The tensor-core and async-copy primitives, in bare kernels. The layouts here are those of docs/custom.md."""
+"""The tensor-core and async-copy primitives, in bare kernels. The layouts here are those of docs/tensor-cores.md."""
 
 from struct import Struct
 

@@ -104,6 +104,8 @@ def training_ops(mesh):
     assert turned.placements == (S0,)
     assert_same([turned], [opkit.rope(x, angles.cos(), angles.sin())])
     assert_same(opkit.quantize(spread(x, mesh, S1), torch.int8), opkit.quantize(x, torch.int8))
+    weights = (doubles(*shape) for shape in ((8,), (8,), (6, 8), (8, 6), (6, 8)))
+    agree(opkit.transition, mesh, (x, S0), *((weight, R) for weight in weights))
     agree(opkit.cross_entropy, mesh, (doubles(5, 3), S0), (torch.tensor([0, 2, -100, 1, 1]), S0), gives=None)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
@@ -160,3 +161,28 @@ def test_a_wrong_declaration_is_explained(tmp_path, edit, name, old, new, messag
     edit((folder := write_op(tmp_path, name)) / "mod.py", old, new)
     with pytest.raises(FolderError, match=message):
         opkit.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "written", "needed"), [("outputs=['y']", "derivative", "backward"), ("", "backward", "derivative")]
+)
+def test_a_gradient_under_the_other_name_is_not_replaced_by_a_derived_one(tmp_path, options, written, needed):
+    (folder := tmp_path / "floored").mkdir()
+    (folder / "mod.py").write_text(
+        "from opkit.core import Elementwise, reals\n"
+        f"floored = _op = Elementwise(__file__, {{'x': reals()}}, surrogate=True, {options})\n"
+    )
+    (folder / "cpu_kernel.py").write_text(f"def forward(x):\n    return x.floor()\ndef {written}(x):\n    return 1\n")
+    with pytest.raises(FolderError, match=f"defines `{written}`, but this op needs `{needed}`"):
+        opkit.load(folder)
+
+
+def test_a_compiled_call_holds_a_changing_number_to_its_range(sample):
+    averaged, counter = sample("averaged"), CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    step, mean = torch.compile(lambda mean, rate: averaged(mean, torch.ones(1), rate), backend=counter), torch.zeros(1)
+    for rate in (0.5, 0.25, 0.75, 0.125, 0.375):
+        step(mean, rate)
+    assert counter.frame_count <= 3 and mean.item() == 1 - 0.5 * 0.75 * 0.25 * 0.875 * 0.625
+    with pytest.raises(InputError, match="out of range"):
+        step(mean, -1.0)

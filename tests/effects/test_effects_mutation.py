@@ -30,7 +30,10 @@ def test_outputs_come_from_the_old_values(sample, device):
 
 def refusals(x):
     wide = torch.zeros(5)
+    with torch.inference_mode():
+        inferred = torch.zeros(4)
     return {
+        "mean, which was made in inference mode": (inferred, x),
         "mean, which requires a gradient": (x.clone().requires_grad_(), x),
         "mean, which shares memory with x": (wide[1:], wide[:-1]),
         "mean, which shares memory with itself": (wide[:1].expand(4), x),

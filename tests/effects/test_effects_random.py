@@ -111,3 +111,5 @@ def test_bad_arguments_are_named():
         dropped(torch.ones(3), shared_dims=(0, 1))
     with pytest.raises(InputError, match=r"p=1\.5 is out of range"):
         dropped(torch.ones(3), p=1.5, training=False)
+    with pytest.raises(InputError, match="from a tensor, not from a float"):
+        opkit.dropout_add(1.5, torch.ones(3))

@@ -39,6 +39,12 @@ class Writes:
                 f"{self._name}: a checkpoint is running it again, which would repeat its write; "
                 "call it outside the checkpointed function"
             )
+        for index in () if torch.is_inference_mode_enabled() else self._positions:
+            if tensors[index].is_inference():
+                raise InputError(
+                    f"{self._name}: it writes to {self._names[index]}, which was made in inference mode; "
+                    "call it in that mode too"
+                )
         for index, other in overlaps(tensors, self._written):
             partner = "itself, as an expanded tensor does" if other == index else self._names[other]
             raise InputError(f"{self._name}: it writes to {self._names[index]}, which shares memory with {partner}")

@@ -127,7 +127,7 @@ class Custom(Op):
             raise source.mistake(problem)
         rule = ByLayouts(declaration, self.signature, reads, tuple(independent), check)
         rule.differentiable_backward = differentiable_backward
-        if declaration.has_backward and not hasattr(source.cpu, "backward"):
+        if declaration.lacks_gradient("backward"):
             vars(source.cpu)["backward"] = derive_backward(declaration, rule.backward_takes)
         super().__init__(rule, CustomPlanner(declaration), baseline, workloads)
         name = f"{self.name}_with_statistics"

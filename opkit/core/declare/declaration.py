@@ -14,7 +14,7 @@ from opkit.core.declare.domains import Choice, Domain, Integers, Reals, as_numbe
 from opkit.core.declare.dtypes import DTYPES, FLOATS, compute_dtype, dtype_names
 from opkit.core.declare.tensors import DTypeBy, TensorSpec, allowed_dtypes
 from opkit.core.folder.source import Source, is_op_name
-from opkit.errors import InputError, InputTypeError
+from opkit.errors import FolderError, InputError, InputTypeError
 
 Tensors = Sequence[Any]  # with None for an optional one that is absent
 Scalars = Sequence[Any]
@@ -166,6 +166,18 @@ class Declaration:
                 raise self.no_gradient_for(name)
         return wanted
 
+    def lacks_gradient(self, name: str) -> bool:
+        """Whether the function `name` of cpu_kernel.py is to be derived. That must not hide one that was misnamed."""
+        if not self.has_backward or hasattr(self.source.cpu, name):
+            return False
+        if hasattr(self.source.cpu, other := "derivative" if name == "backward" else "backward"):
+            raise FolderError(
+                f"{self.source.cpu.__file__} defines `{other}`, but this op needs `{name}`. An element-wise op without "
+                "outputs= has `derivative`, which gives slopes. Every other op has `backward`, which takes the "
+                "outputs' gradients first and gives the inputs'."
+            )
+        return True
+
     def no_gradient_for(self, name: str) -> InputError:
         return InputError(f"{self.name}: {name} is a constant, but it requires a gradient; pass {name}.detach()")
 
@@ -210,7 +222,8 @@ class Declaration:
     def _number(self, name: str, value: Any, beside: Tensor) -> Tensor:
         by_value = self.family == "elementwise"  # its kernels take a number on the CPU as an argument
         if not isinstance(value, Tensor):
-            value = self.tensors[name].reals.accept(as_number(value), f"{self.name}: {name}")
+            # The operator gets a tensor, so it cannot check a symbol when it runs, as it does a scalar.
+            value = self.tensors[name].reals.accept(as_number(value), f"{self.name}: {name}", guards=True)
             return number_as_tensor(value, "cpu" if by_value else beside.device)
         if value.dim():
             raise InputError(f"{self.name}: {name} must be a number or 0-d, but has the shape {tuple(value.shape)}")

@@ -33,10 +33,12 @@ def is_symbolic(value: object) -> bool:
     return isinstance(value, _SYMBOLS) or is_dynamo_compiling()
 
 
-def _lies_outside(number: Any, low: float, high: float) -> bool:
-    """A symbol gets no guard from this. It is checked when the graph runs."""
+def _lies_outside(number: Any, low: float, high: float, guards: bool = False) -> bool:
+    """Without `guards`, a symbol is left to be checked when the graph runs."""
     if not is_symbolic(number):
         return not low <= number <= high
+    if guards:
+        return not ((low == -math.inf or number >= low) and (high == math.inf or number <= high))
     return statically_known_true(number < low) or statically_known_true(number > high)
 
 
@@ -52,14 +54,14 @@ class Reals:
     def example(self) -> float:
         return min(max(0.5, self.low), self.high)
 
-    def accept(self, value: object, where: str) -> float:
+    def accept(self, value: object, where: str, guards: bool = False) -> float:
         if not isinstance(value := as_number(value), _REALS):
             raise InputTypeError(f"{where} must be a number, not {type(value).__name__}")
         try:
             number: float = torch.sym_float(value)
         except OverflowError:
             raise InputError(f"{where} is out of range: it does not fit a float") from None
-        if self.strict and _lies_outside(number, self.low, self.high):
+        if self.strict and _lies_outside(number, self.low, self.high, guards):
             raise InputError(f"{where}={value} is out of range: it must lie in [{self.low}, {self.high}]")
         return number
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from opkit.errors import DimError, InputTypeError
 
@@ -62,6 +63,8 @@ def random_like(tensor: Tensor, shared_dims: int | Sequence[int] = ()) -> Tensor
 
     In an element-wise op, one number can serve all places along `shared_dims`.
     """
+    if not isinstance(tensor, Tensor | Proxy):
+        raise InputTypeError(f"random numbers take their shape from a tensor, not from a {type(tensor).__name__}")
     dims = tuple(shared_dims) if isinstance(shared_dims, Sequence) else (shared_dims,)
     if not all(type(dim) is int for dim in dims):
         raise InputTypeError(f"shared_dims must be integers, not {shared_dims!r}")

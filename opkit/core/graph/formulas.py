@@ -90,7 +90,7 @@ class Formulas:
     def complete(self) -> None:
         """Give the source a derivative and a kernel where its author has not."""
         source = self.source
-        if self.op.has_backward and not hasattr(source.cpu, self.backward_name):
+        if self.op.lacks_gradient(self.backward_name):
             text = source.generated["cpu_kernel.py"] = wrapping.python(self._derivative_text())
             setattr(
                 source.cpu, self.backward_name, compiled(text, self.backward_name, f"{source.name}-{source.digest}")
