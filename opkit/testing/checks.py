@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 from weakref import WeakKeyDictionary
 
 import hypothesis
@@ -126,7 +127,10 @@ def _explore(attempt: Callable[[Case], None], cases: st.SearchStrategy[Case], dr
         attempt(case)
         passed.append(case)
 
-    explore()
+    # Hypothesis also draws the constants of every source file that the process has loaded, and has no setting against
+    # it. A seed's inputs would then depend on which ops were checked before.
+    with mock.patch("hypothesis.internal.conjecture.providers.is_local_module_file", lambda path: False, create=True):
+        explore()
     return passed
 
 

@@ -28,8 +28,9 @@ _EXACT = _names(
 _ARITHMETIC = _names("add sub rsub mul div")
 # A sum's error comes from the size of its terms, however small the total.
 _SUMS = _names("sum mean var cumsum mm bmm addmm baddbmm mv dot index_add index_put scatter_add linalg_vector_norm")
-# These hide a sum, 1 + erf(x), that cancels. Their error comes from the size of their first argument.
-_CANCELLING = _names("gelu gelu_backward")
+# These hide a sum that may cancel, such as 1 + erf(x) or a + b * c, and so do add and sub with an alpha.
+# Their error comes from the size of their first argument.
+_CANCELLING = _names("gelu gelu_backward addcmul addcdiv lerp")
 
 
 @cache
@@ -57,15 +58,16 @@ class Rounding(EagerMode):
         self._stock = _stock_of_noise()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kind = _kind_of(func)
+        kind, kwargs = _kind_of(func), kwargs or {}
         if kind == "sum":
             args = [self._perturbed(arg) if _is_double(arg) else arg for arg in args]
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         if kind == "exact" or not _is_double(result):
             return result
         perturbed = self._perturbed(result)
-        if kind == "cancelling":
-            return perturbed.addcmul(args[0].nan_to_num(0, 0, 0), self._noise(result), value=self._info.eps / 2)
+        if kind == "cancelling" or (kind == "arithmetic" and abs(kwargs.get("alpha", 1)) != 1):
+            first = torch.as_tensor(args[0], dtype=torch.float64).nan_to_num(0, 0, 0)
+            perturbed = perturbed.addcmul(first, self._noise(result), value=self._info.eps / 2)
         # What is exact stays so: a tie must not be broken by an error that no machine would make.
         return result.where(result == result.float(), perturbed) if kind == "arithmetic" else perturbed
 

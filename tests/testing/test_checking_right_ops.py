@@ -38,6 +38,30 @@ def test_a_kernel_may_be_nearer_the_truth_than_torchs_gelu(dtype, tmp_path):
     run_fixed(folder, "emulator backward", dtype)
 
 
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize(
+    ("fused", "term"),
+    [
+        (lambda a, b: torch.add(a, b, alpha=0.3), lambda b: 0.3 * b),
+        (lambda a, b: torch.sub(a, b, alpha=0.3), lambda b: -0.3 * b),
+        (lambda a, b: torch.addcmul(a, b, b), lambda b: b * b),
+        (lambda a, b: torch.addcdiv(a, torch.ones_like(b), b), lambda b: 1 / b),
+        (lambda a, b: torch.lerp(a, a + b, 0.3), lambda b: 0.3 * b),
+    ],
+    ids=["add", "sub", "addcmul", "addcdiv", "lerp"],
+)
+def test_a_product_that_torch_fuses_into_a_sum_may_be_rounded_first(fused, term, dtype):
+    b = torch.rand(500, dtype=dtype) + 1
+    a = -1.001 * term(b)
+
+    def evaluate(dtype):
+        return {"y": fused(a.to(dtype), b.to(dtype))}
+
+    hold_to_formula({"y": a + term(b)}, evaluate, dtype)
+    with pytest.raises(Mismatch, match="should be"):
+        hold_to_formula({"y": a + term(b) * (1 + 100 * torch.finfo(dtype).eps)}, evaluate, dtype)
+
+
 INTEGERS_ONLY = {
     "ranks": [],
     "cross_entropy": [

@@ -185,3 +185,29 @@ def test_a_check_leaves_nothing_in_the_current_folder_or_the_op(folder, monkeypa
     report = check(folder, backends=["reference"], select="derivative")
     assert [result.status for result in report.results] == ["passed"]
     assert set(folder.parent.rglob("*")) == before
+
+
+def test_a_seeds_inputs_do_not_depend_on_what_the_process_has_loaded(run_python, tmp_path_factory):
+    source = tmp_path_factory.mktemp("source")
+    (source / "constants.py").write_text(f"VALUES = {[100 + n for n in range(500)] + [n / 77 for n in range(200)]}")
+    code = """
+        import sys
+        from pathlib import Path
+        import opkit
+        from opkit.testing.jobs import run_check
+
+        def cases():
+            seen = []
+            for seed in range(4):
+                run_check(Path(opkit.__file__).parent / "ops" / "sub", "reference", "forward", seed, False, seen.append)
+            sys.modules["opkit.testing.checks"]._drawn.clear()
+            return seen
+
+        before = cases()
+        sys.path.append(sys.argv[1])
+        import constants
+        print(len(before), before == cases())
+    """
+    count, same = run_python(code, source).split()
+    assert int(count) > 40
+    assert same == "True"
