@@ -18,7 +18,7 @@ from opkit.testing.noise import Rounding
 
 MULTIPLE = 8
 ULPS = 4  # of the arithmetic; a 16-bit result gets one more of its own
-_SAMPLES = 12
+SAMPLES = 12
 _BIAS_SIGMAS = 5  # beyond what a fair coin would give
 _BIAS_SHARE = 1 / 16  # of the distinct values; truncation gets up to half of them wrong
 
@@ -85,7 +85,7 @@ def hold_close(found: Values, expected: Values, evaluate: Evaluate, dtype: torch
 def _errors(evaluate: Evaluate, truths: Values, dtype: torch.dtype, run_working: bool) -> Iterator[Values]:
     """What the formula errs at the working precision: in a real run, and then in each sample."""
     working = compute_dtype(dtype)
-    for sample in range(-1 if run_working and working != torch.float64 else 0, _SAMPLES):
+    for sample in range(-1 if run_working and working != torch.float64 else 0, SAMPLES):
         if sample < 0:
             values = evaluate(working)
         else:
@@ -156,12 +156,12 @@ def _hold_integers(name: str, value: Tensor, truth: Tensor, evaluate: Evaluate, 
     """Random errors would break ties, so only the working precision and declared rounding points may move these."""
     working = compute_dtype(dtype)
     least = most = _ordered(truth.to(value.dtype))
-    for sample in range(-1, _SAMPLES + 1):
+    for sample in range(-1, SAMPLES + 1):
         if not (wrong := (_ordered(value) < least) | (_ordered(value) > most)).any():
             return
         if sample < 0:
             other = evaluate(working)[name]
-        elif sample < _SAMPLES:
+        elif sample < SAMPLES:
             with at_rounding_points(partial(Rounding(working, sample // 2).far, MULTIPLE * (-1) ** sample, dtype)):
                 other = evaluate(torch.float64)[name]
         other = _ordered(other.to(value.dtype))

@@ -10,9 +10,10 @@ from torch import Tensor
 from opkit.backends.torch_private import tracing_counted_sizes
 from opkit.core.declare.gradients import Saving
 from opkit.core.declare.rule import empties
-from opkit.testing.accuracy import Mismatch, Values, hold_to_formula
+from opkit.testing.accuracy import SAMPLES, Mismatch, Values, hold_to_formula
 from opkit.testing.cases import Drawn
 from opkit.testing.counted import shapes
+from opkit.testing.noise import Rounding
 from opkit.testing.trial import Trial, deterministic, in_dtype
 
 _STEPS = (1e-6, 1e-4, 1e-8)  # of each value; any one may agree, since a step can straddle a kink or drown in rounding
@@ -60,6 +61,21 @@ def derivative(trial: Trial) -> None:
         ) from None
 
 
+def _changes(above: Sequence[Tensor], below: Sequence[Tensor], grads: Sequence[Any]) -> list[Any]:
+    return [None if g is None else (a - b).nan_to_num(0) for a, b, g in zip(above, below, grads, strict=True)]
+
+
+def _own_error(trial: Trial, inputs: Sequence[Any], grads: Sequence[Any]) -> float:
+    """What fp64 does to the weighted outputs. Where the formula cancels, that is far more than their last place."""
+    truths, weights, errors = trial.outputs(trial.op.formula, inputs), [g if g is None else g.abs() for g in grads], []
+    for seed in range(SAMPLES):
+        with Rounding(torch.float64, seed):
+            rounded = trial.outputs(trial.op.formula, inputs)
+        if shapes(rounded) == shapes(truths):
+            errors.append(_dot([c if c is None else c.abs() for c in _changes(rounded, truths, grads)], weights).item())
+    return max(errors, default=0.0)
+
+
 def finite_differences(trial: Trial) -> None:
     outputs = trial.outputs()
     grads = trial.case.upstream(outputs)
@@ -69,9 +85,9 @@ def finite_differences(trial: Trial) -> None:
     for index, (name, direction) in enumerate(zip(trial.op.tensors, directions, strict=True)):
         if direction is None:
             continue
-        direction = direction * inputs[index].abs()
+        direction = direction * inputs[index].abs().nan_to_num(0, 0)
         terms = gradients[index] * direction
-        estimates = []
+        estimates, misses = [], []
         for step in _STEPS:
             above, below = (
                 trial.outputs(trial.op.formula, [*inputs[:index], inputs[index] + h * direction, *inputs[index + 1 :]])
@@ -79,17 +95,16 @@ def finite_differences(trial: Trial) -> None:
             )
             if not shapes(above) == shapes(below) == shapes(outputs):  # the step has moved a count
                 continue
-            changes = [
-                None if g is None else (a - b).nan_to_num(0) for a, b, g in zip(above, below, grads, strict=True)
-            ]
-            estimate = _dot(changes, grads) / (2 * step)
+            estimate = _dot(_changes(above, below, grads), grads) / (2 * step)
             size = _dot([a.double().nan_to_num(0).abs() for a in above], [g if g is None else g.abs() for g in grads])
             rounding = 4 * _coarsest(grads) * size / step
-            estimates.append(estimate.item())
-            if (estimate - terms.sum()).abs() <= _DIFFERENCE_TOLERANCE * terms.abs().sum() + rounding:
+            excess = (estimate - terms.sum()).abs() - _DIFFERENCE_TOLERANCE * terms.abs().sum()
+            if excess <= rounding:
                 break
+            estimates.append(estimate.item())
+            misses.append(excess.item() * step)
         else:
-            if not estimates:
+            if not estimates or min(misses) <= _own_error(trial, inputs, grads):
                 continue
             raise Mismatch(
                 f"along a random change of {name} the derivative is {terms.sum().item()!r}, "
@@ -98,13 +113,15 @@ def finite_differences(trial: Trial) -> None:
 
 
 def second_order(trial: Trial) -> None:
-    grads = [grad if grad is None else grad.requires_grad_() for grad in trial.case.upstream(trial.outputs())]
+    outputs = trial.outputs()
+    grads = [grad if grad is None else grad.requires_grad_() for grad in trial.case.upstream(outputs)]
     directions = _directions(trial, 2)
 
     def second(function: Any, leaves: Sequence[Any], grads: Sequence[Any], directions: Sequence[Any]) -> Values:
         first = trial.gradients(trial.outputs(function, leaves), grads, leaves, create_graph=True)
         used = [index for index, gradient in enumerate(first) if gradient is not None]
         found = trial.gradients([first[i] for i in used], [directions[i] for i in used], [*leaves, *grads])
+        found = [*found[: len(leaves)], *_where_finite(found[len(leaves) :], outputs)]
         names = [*trial.op.tensors, *(f"the incoming gradient of {name}" for name in trial.op.outputs)]
         return {
             f"the second derivative by {n}": value for n, value in zip(names, found, strict=True) if value is not None

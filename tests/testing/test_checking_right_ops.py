@@ -1,5 +1,8 @@
 """Right kernels that differ from their formulas in the last places, or in the order of a sum, pass."""
 
+import math
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -7,6 +10,7 @@ import opkit
 from opkit.core import may_round
 from opkit.errors import UsageError
 from opkit.testing.accuracy import Mismatch, hold_to_formula
+from opkit.testing.cases import Case, Drawn
 from opkit.testing.checks import CHECKS, Failure, rerun
 from tests.testing.edited_ops import ADD, BF16, F32, F64, declared, formula, kernel, open_edited, run_fixed
 
@@ -60,6 +64,25 @@ def test_a_product_that_torch_fuses_into_a_sum_may_be_rounded_first(fused, term,
     hold_to_formula({"y": a + term(b)}, evaluate, dtype)
     with pytest.raises(Mismatch, match="should be"):
         hold_to_formula({"y": a + term(b) * (1 + 100 * torch.finfo(dtype).eps)}, evaluate, dtype)
+
+
+SCALAR, EMPTY, ONE = (Drawn(shape, F64) for shape in ((), (0,), (1,)))
+FOUR, INFINITE = Drawn((4,), F32), Drawn((4,), F32, planted=(math.inf,))
+ATOMS = Drawn((40, 3), F64, low=-20.0, high=20.0)
+RARE_CASES = {
+    "bias_gelu differences": Case((Drawn((), F64, scale=5.0), SCALAR), ("tanh",), seed=400),
+    "layer_norm differences": Case((ONE, ONE, None), (0.5, -1)),
+    "neighbor_list differences": Case((ATOMS, None, None, None), (1.5, 0, 0, 0, 0, 150)),
+    "logsumexp second-order": Case((EMPTY,), (-1,)),
+    "mean second-order": Case((EMPTY,), (-1,)),
+    "add_bias_layer_norm backward": Case((FOUR, FOUR, FOUR, INFINITE, FOUR), (0.5, -1)),
+}
+
+
+@pytest.mark.parametrize("name", RARE_CASES)
+def test_a_built_in_passes_where_its_formula_cancels_or_is_not_finite(name):
+    op, check = name.split()
+    rerun(Path(opkit.__file__).parent / "ops" / op, check, "reference", RARE_CASES[name])
 
 
 INTEGERS_ONLY = {

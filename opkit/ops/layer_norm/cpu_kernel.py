@@ -1,3 +1,4 @@
+import math
 from typing import Any
 
 import torch
@@ -52,6 +53,8 @@ def native_backward(
         return NotImplemented
     width = x.shape[-1]
     weight = rstd.new_ones(width) if weight is None else weight.to(rstd.dtype)
+    if not math.isfinite(weight.sum().item()):  # torch's order of sums gives NaN where the formula gives infinity
+        return NotImplemented
 
     def gradients(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor) -> Any:
         return torch.ops.aten.native_layer_norm_backward.default(grad, x, [width], mean, rstd, weight, weight, wanted)
