@@ -33,6 +33,11 @@ def _dot(tensors: Sequence[Any], weights: Sequence[Any]) -> Tensor:
     return torch.stack(terms).sum() if terms else torch.zeros(())
 
 
+def _size(tensors: Sequence[Any], weights: Sequence[Any]) -> Tensor:
+    """What `_dot` would be if none of its terms cancelled."""
+    return _dot([t if t is None else t.abs() for t in tensors], [w if w is None else w.abs() for w in weights])
+
+
 def _where_finite(values: Sequence[Any], references: Sequence[Any]) -> list[Any]:
     """Where the op is NaN or infinite, as a root of a negative number is, there is no slope to compare."""
     return [v if v is None or r is None else v.where(r.isfinite(), 0) for v, r in zip(values, references, strict=True)]
@@ -67,12 +72,12 @@ def _changes(above: Sequence[Tensor], below: Sequence[Tensor], grads: Sequence[A
 
 def _own_error(trial: Trial, inputs: Sequence[Any], grads: Sequence[Any]) -> float:
     """What fp64 does to the weighted outputs. Where the formula cancels, that is far more than their last place."""
-    truths, weights, errors = trial.outputs(trial.op.formula, inputs), [g if g is None else g.abs() for g in grads], []
+    truths, errors = trial.outputs(trial.op.formula, inputs), []
     for seed in range(SAMPLES):
         with Rounding(torch.float64, seed):
             rounded = trial.outputs(trial.op.formula, inputs)
         if shapes(rounded) == shapes(truths):
-            errors.append(_dot([c if c is None else c.abs() for c in _changes(rounded, truths, grads)], weights).item())
+            errors.append(_size(_changes(rounded, truths, grads), grads).item())
     return max(errors, default=0.0)
 
 
@@ -96,7 +101,7 @@ def finite_differences(trial: Trial) -> None:
             if not shapes(above) == shapes(below) == shapes(outputs):  # the step has moved a count
                 continue
             estimate = _dot(_changes(above, below, grads), grads) / (2 * step)
-            size = _dot([a.double().nan_to_num(0).abs() for a in above], [g if g is None else g.abs() for g in grads])
+            size = _size([a.double().nan_to_num(0) for a in above], grads)
             rounding = 4 * _coarsest(grads) * size / step
             excess = (estimate - terms.sum()).abs() - _DIFFERENCE_TOLERANCE * terms.abs().sum()
             if excess <= rounding:
@@ -155,7 +160,7 @@ def forward_mode(trial: Trial) -> None:
     pushed = torch.func.jvp(function, primals, tangents)[1]
     forward = _dot(_where_finite(pushed, [outputs[i] for i in floating]), [grads[i] for i in floating])
     backward = _dot(gradients, directions)
-    size = _dot([g if g is None else g.abs() for g in gradients], [d if d is None else d.abs() for d in directions])
+    size = _size(gradients, directions)
     if not (forward - backward).abs() <= max(1e-8, 4 * _coarsest(grads)) * size + 1e-12:
         raise Mismatch(f"forward mode gives the derivative {forward.item()!r}, and backward gives {backward.item()!r}")
 
