@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from opkit import dropout_add
 from opkit.errors import InputError, InputTypeError
 from opkit.nn.plain_numbers import plain
 from opkit.nn.precision import cast, product_dtype
@@ -69,6 +70,11 @@ def one_batch_axis(tensor: Tensor, leading: torch.Size, kept: int) -> Tensor:
     """All but the last `kept` axes, broadcast to `leading`, as one axis."""
     last = tensor.shape[-kept:]
     return tensor.expand(*leading, *last).reshape(leading.numel(), *last)
+
+
+def with_residual(update: Tensor, z: Tensor, dropout: float, shared_axis: int) -> Tensor:
+    """z + dropout(update), with one mask for all places along `shared_axis`."""
+    return dropout_add(update, z, dropout, shared_dims=shared_axis) if dropout > 0 else z + update
 
 
 def torch_linear(x: Tensor, linear: nn.Linear | Weights) -> Tensor:

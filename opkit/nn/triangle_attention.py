@@ -12,7 +12,15 @@ from opkit.errors import InputError
 from opkit.nn.attention_kernels import KERNELS, OWN_KERNELS
 from opkit.nn.norms import LayerNorm
 from opkit.nn.one_node import as_one_node
-from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_pair, check_sizes, torch_linear, torch_norm
+from opkit.nn.pair_layers import (
+    LecunLinear,
+    ZeroLinear,
+    check_pair,
+    check_sizes,
+    torch_linear,
+    torch_norm,
+    with_residual,
+)
 from opkit.nn.plain_numbers import PlainNumbers
 from opkit.nn.precision import autocasted
 from opkit.nn.projections import Projection, in_pairs, project, side_by_side, weights_of
@@ -69,6 +77,28 @@ class TriangleAttention(PlainNumbers):
         changed, whatever `inplace_safe` allows.
         """
         return self._compute(x, mask, chunk_size, ATTENTION.choose(triangle_attention), transpose_bias=False)
+
+    def add_to(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        dropout: float = 0.0,
+        shared_axis: int = -3,
+        transposed: bool = False,
+        chunk_size: int | None = None,
+        kernel: str | None = None,
+    ) -> Tensor:
+        """x + dropout(update), with one dropout mask for all places along `shared_axis` of x.
+
+        With `transposed`, the update is the transpose of that of the transposed x and mask. This is how a block of
+        Protenix or OpenFold makes an ending node of a starting one.
+        """
+        seen, seen_mask = x, mask
+        if transposed:
+            seen, seen_mask = x.transpose(-2, -3), None if mask is None else mask.transpose(-1, -2)
+        update = self._compute(seen, seen_mask, chunk_size, ATTENTION.choose(kernel), transpose_bias=False)
+        return with_residual(update.transpose(-2, -3) if transposed else update, x, dropout, shared_axis)
 
     def _parts(self) -> Sequence[Any]:
         """The norm and the Linears. A patched module has them under its host's names."""

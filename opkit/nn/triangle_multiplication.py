@@ -20,6 +20,7 @@ from opkit.nn.pair_layers import (
     one_batch_axis,
     torch_linear,
     torch_norm,
+    with_residual,
 )
 from opkit.nn.plain_numbers import PlainNumbers
 from opkit.nn.precision import cast, product_dtype, under_autocast
@@ -83,6 +84,19 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
         else:
             update = self._in_torch(z, mask)
         return z + update if inplace_safe and _add_with_inplace else update
+
+    def add_to(
+        self,
+        z: Tensor,
+        mask: Tensor | None = None,
+        *,
+        dropout: float = 0.0,
+        shared_axis: int = -3,
+        kernel: str | None = None,
+    ) -> Tensor:
+        """z + dropout(update), with one dropout mask for all places along `shared_axis` of z."""
+        update = TriangleMultiplicativeUpdate.forward(self, z, mask, triangle_multiplicative=kernel)
+        return with_residual(update, z, dropout, shared_axis)
 
     def _parts(self) -> Sequence[Any]:
         """The norms and the Linears. A patched module has its host's, where one Linear may give both a and b."""
