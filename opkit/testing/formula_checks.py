@@ -40,7 +40,10 @@ def _size(tensors: Sequence[Any], weights: Sequence[Any]) -> Tensor:
 
 def _where_finite(values: Sequence[Any], references: Sequence[Any]) -> list[Any]:
     """Where the op is NaN or infinite, as a root of a negative number is, there is no slope to compare."""
-    return [v if v is None or r is None else v.where(r.isfinite(), 0) for v, r in zip(values, references, strict=True)]
+    return [
+        v if v is None or r is None else v.where(r.isfinite().to(v.device), 0)
+        for v, r in zip(values, references, strict=True)
+    ]
 
 
 def _coarsest(grads: Sequence[Any]) -> float:
