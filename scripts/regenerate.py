@@ -6,48 +6,11 @@ FOLDER must be new. It gets a copy of each op with no derivative, native functio
 """
 
 import argparse
-import ast
 import subprocess
 import sys
 from pathlib import Path
 
-import opkit
-
-OPS = Path(opkit.__file__).parent / "ops"
-FAMILIES = "Rowwise", "Elementwise"
-DROPPED_FUNCTIONS = "derivative", "backward", "native_forward", "native_backward"
-DROPPED_KEYWORDS = "saves", "passes_gradient"
-# The first picks a value by an index, and the second rounds its scale to fp32 before it divides by that.
-BEYOND_THE_VOCABULARY = {"cross_entropy", "quantize"}
-
-
-def declaration_in(module: ast.Module) -> ast.Call | None:
-    calls = (node for node in ast.walk(module) if isinstance(node, ast.Call))
-    return next((call for call in calls if ast.unparse(call.func) in FAMILIES), None)
-
-
-def op_names() -> list[str]:
-    names = {path.parent.name for path in OPS.glob("[a-z]*/mod.py") if declaration_in(ast.parse(path.read_text()))}
-    return sorted(names - BEYOND_THE_VOCABULARY)
-
-
-def defined_by(statement: ast.stmt) -> str | None:
-    if isinstance(statement, ast.Assign):
-        return ast.unparse(statement.targets[0])
-    return statement.name if isinstance(statement, ast.FunctionDef) else None
-
-
-def stripped(name: str, parent: Path) -> Path:
-    """A copy of a built-in's folder that holds only its declaration and its `forward`."""
-    mod, cpu = (ast.parse((OPS / name / file).read_text()) for file in ("mod.py", "cpu_kernel.py"))
-    declaration = declaration_in(mod)
-    assert declaration is not None
-    declaration.keywords = [each for each in declaration.keywords if each.arg not in DROPPED_KEYWORDS]
-    cpu.body = [each for each in cpu.body if defined_by(each) not in DROPPED_FUNCTIONS]
-    (folder := parent / name).mkdir(parents=True)
-    (folder / "mod.py").write_text(ast.unparse(mod))
-    (folder / "cpu_kernel.py").write_text(ast.unparse(cpu))
-    return folder
+from opkit.suite.regenerated import op_names, stripped
 
 
 def main() -> int:

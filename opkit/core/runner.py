@@ -64,7 +64,7 @@ class Runner:
         frame = rule.forward(reads, scalars) if wanted is None else rule.backward(reads, wanted, scalars)
         device = backend.kernel_device(declaration.name, frame.device)
         if wanted is not None and declaration.delegate:
-            plan = reference.delegated_plan(self.formula, backend, frame.layouts(reads), wanted)
+            plan = reference.delegated_plan(self.formula, declaration.delegate, backend, frame, reads)
         elif device is not None:
             plan = self.planner.plan("FORWARD" if wanted is None else "BACKWARD", device, frame, reads, scalars)
             plan = device.watched(self._pass(wanted is None), plan)

@@ -16,30 +16,36 @@ SHAPE = 262144, 256
 Function = Callable[..., Tensor]
 
 
-def second_order(function: Function, x: Tensor, grad: Tensor, further: Tensor) -> tuple[Tensor, ...]:
+def second_order(function: Function, x: Tensor, grad: Tensor, further: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
     """Forward, backward with `create_graph`, and the gradients of that to x and to the incoming gradient."""
     with torch.enable_grad():
         x, grad = x.detach().requires_grad_(), grad.detach().requires_grad_()
-        first = torch.autograd.grad(function(x), x, grad, create_graph=True)
+        first = torch.autograd.grad(function(x, *(other.detach() for other in others)), x, grad, create_graph=True)
         return torch.autograd.grad(first, (x, grad), further)
 
 
-def forward_mode(function: Function, x: Tensor, tangent: Tensor) -> tuple[Tensor, ...]:
-    return tuple(torch.func.jvp(function, (x,), (tangent,)))
+def forward_mode(function: Function, x: Tensor, tangent: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    return tuple(torch.func.jvp(lambda x: function(x, *others), (x,), (tangent,)))
 
 
 def _order_rows(
-    name: str, ours: Function, theirs: Function, x: Sample, targets: tuple[float, float]
+    name: str,
+    functions: tuple[Function, Function],
+    shape: tuple[int, int],
+    samples: tuple[Sample, ...],
+    targets: tuple[float, float] = (1, 1),
+    jvp_peers: tuple[str, ...] = ("eager",),
 ) -> Iterator[Workload]:
-    """torch.compile cannot differentiate its own backward, so eager torch is the only peer."""
-    other, sizes = Sample(x.shape, x.dtype), "x".join(map(str, x.shape))
-    for step, arguments, target in (
-        (second_order, (x, other, other), targets[0]),
-        (forward_mode, (x, other), targets[1]),
+    """Derivatives by the first argument. torch.compile is no peer at second order, which it cannot do."""
+    x, *others = samples
+    like_x, like_result = Sample(x.shape, x.dtype), Sample(shape, x.dtype)
+    for step, arguments, target, peers in (
+        (second_order, (x, like_result, like_x, *others), targets[0], ("eager",)),
+        (forward_mode, (x, like_x, *others), targets[1], jvp_peers),
     ):
-        label = f"{name} {sizes} bf16, {step.__name__.replace('_', ' ')}"
-        functions = partial(step, ours), partial(step, theirs)
-        yield Workload(label, arguments, {}, *functions, False, (target, 1.0), peers=("eager",), floor=False)
+        label = f"{name} {shape[0]}x{shape[1]} bf16, {step.__name__.replace('_', ' ')}"
+        ours, theirs = (partial(step, function) for function in functions)
+        yield Workload(label, arguments, {}, ours, theirs, False, (target, 1.0), peers=peers, floor=False)
 
 
 def higher_orders(shape: tuple[int, int] = SHAPE) -> list[Workload]:
@@ -52,7 +58,9 @@ def higher_orders(shape: tuple[int, int] = SHAPE) -> list[Workload]:
     }
     x = Sample(shape, torch.bfloat16)
     return [
-        row for name, (ours, theirs, targets) in rows.items() for row in _order_rows(name, ours, theirs, x, targets)
+        row
+        for name, (ours, theirs, targets) in rows.items()
+        for row in _order_rows(name, (ours, theirs), shape, (x,), targets)
     ]
 
 
@@ -79,18 +87,22 @@ def radial_basis(distance: Tensor, frequency: Tensor) -> Tensor:
     return torch.where(distance < 1, envelope * torch.sin(frequency * distance) / distance, 0)
 
 
-def fused_formulas(shape: tuple[int, int] = SHAPE) -> list[Workload]:
+def formula_samples(shape: tuple[int, int] = SHAPE) -> dict[Function, tuple[Sample, ...]]:
     sample = partial(Sample, dtype=torch.bfloat16)
     whole, columns = sample(shape), sample(shape[-1:], values=reals(0.5, 2))
-    arguments: dict[Function, tuple[Sample, ...]] = {
+    return {
         snake: (whole, columns),
         geglu: (whole, whole),
         adaptive_norm: (whole, whole, whole),
         focal_loss: (whole, sample(shape, values=reals(0, 1), requires_grad=False)),
         radial_basis: (sample((shape[0], 1), values=reals(0.1, 1.2)), columns),
     }
-    sizes = "x".join(map(str, shape))
-    return [
-        Workload(f"{plain.__name__} {sizes} bf16", samples, function=opkit.fuse(plain), baseline=plain, floor=False)
-        for plain, samples in arguments.items()
-    ]
+
+
+def fused_formulas(shape: tuple[int, int] = SHAPE) -> list[Workload]:
+    rows = []
+    for plain, samples in formula_samples(shape).items():
+        name, fused = plain.__name__, opkit.fuse(plain)
+        rows.append(Workload(f"{name} {shape[0]}x{shape[1]} bf16", samples, {}, fused, plain, floor=False))
+        rows += _order_rows(name, (fused, plain), shape, samples, jvp_peers=("eager", "compile"))
+    return rows

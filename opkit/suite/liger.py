@@ -45,10 +45,27 @@ def softmax(eager: Call) -> Call | None:
     return _call(eager, liger_softmax, arguments(*eager.args, **eager.kwargs))
 
 
+def cross_entropy(eager: Call) -> Call | None:
+    from liger_kernel.transformers.functional import liger_cross_entropy
+
+    return _call(eager, liger_cross_entropy, eager.args)
+
+
+def rope(eager: Call) -> Call | None:
+    """It turns q and k at once, in place, with heads innermost and doubled tables. So each gets half of x's heads."""
+    from liger_kernel.transformers.functional import liger_rope
+
+    x, *tables = eager.args
+    halves = [half.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for half in x.chunk(2, 1)]
+    return _call(eager, liger_rope, (*halves, *(table.repeat(1, 1, 2) for table in tables)))
+
+
 def _call(eager: Call, function: Any, args: tuple[Any, ...] | None, **kwargs: Any) -> Call | None:
     return None if args is None else replace(eager, function=function, args=args, kwargs=kwargs)
 
 
+CROSS_ENTROPY = libraries.liger(cross_entropy, capturable=False)
+ROPE = libraries.liger(rope)
 LAYER_NORM = libraries.liger(layer_norm)
 RMS_NORM = libraries.liger(rms_norm)
 SOFTMAX = libraries.liger(softmax)

@@ -13,6 +13,7 @@ from opkit.suite.formulas import fused_formulas, higher_orders
 from opkit.suite.multiplication import PAIR_BLOCK_CUEQUIVARIANCE
 from opkit.suite.plain_gpt import PlainGPTBlock
 from opkit.suite.potential import potential
+from opkit.suite.regenerated import regenerated
 
 KERNELBENCH_SHAPE, KERNELBENCH_HEADS, KERNELBENCH_TOLERANCE = (128, 512, 768), 8, 1e-4
 PAIR_SIZES = 128, 128, 32, 4  # c_z, the multiplications' hidden width, a head's width, and the heads
@@ -105,5 +106,6 @@ MODELS: dict[str, Callable[[], list[Workload]]] = {
     "compiled_block": _compiled_blocks,
     "higher_orders": higher_orders,
     "fused_formulas": fused_formulas,
+    "regenerated": regenerated,
     "potential": potential,
 }

@@ -14,8 +14,9 @@ from opkit.bench.measure import measure
 from opkit.bench.peers import EAGER
 from opkit.bench.timers import Timer
 from opkit.core.folder.packages import PackagedOp
-from opkit.suite import liger, models
+from opkit.suite import formulas, liger, models
 from opkit.suite.catalogue import open_subject
+from opkit.suite.regenerated import op_names
 
 
 @pytest.fixture
@@ -35,6 +36,18 @@ def test_a_compiled_row_has_the_same_module_as_its_peer():
     assert type(compiled) is type(eager)
     assert all(parameter.any() for parameter in eager.parameters() if parameter.dim() == 2)
     assert (compiled._compiled_call_impl is not None, eager._compiled_call_impl) == (True, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows_of", [formulas.higher_orders, formulas.fused_formulas])
+def test_the_rows_of_each_order_pass_their_checks(rows_of):
+    assert {measure("formulas", workload, [EAGER], Timer()).error for workload in rows_of((16, 24))} == {None}
+
+
+def test_each_regenerated_op_has_the_built_in_as_its_peer():
+    rows = dict(zip(op_names(), open_subject("regenerated").workloads, strict=True))
+    written, generated = rows["silu"].baseline.source, rows["silu"].function.source
+    assert (sorted(written.generated), sorted(generated.generated)) == ([], ["cpu_kernel.py", "op.cu"])
 
 
 def test_a_tolerance_is_enforced(small_block):

@@ -3,8 +3,8 @@
 import pytest
 
 from opkit.core.discovery import open_folder
+from opkit.suite.regenerated import op_names, stripped
 from opkit.testing.checks import rerun
-from scripts.regenerate import op_names, stripped
 
 
 def test_every_built_in_follows_from_its_forward(tmp_path):

@@ -72,7 +72,9 @@ def test_norms_of_any_size(shape, kernel_device):
 
 @pytest.mark.parametrize("name", ["softmax", "var", "amax"])
 @pytest.mark.parametrize(
-    ("shape", "dim"), [((1, 300001), 1), ((70001, 3), 0), ((5000, 130), 0), ((2, 700000), 0)], ids=str
+    ("shape", "dim"),
+    [((1, 300001), 1), ((70001, 3), 0), ((5000, 130), 0), ((2, 700000), 0), ((7, 16500), 0)],
+    ids=str,
 )
 def test_long_rows_and_leading_axes(name, shape, dim, kernel_device):
     pair = (lambda x, module=module: getattr(module, name)(x, dim) for module in (opkit, torch))

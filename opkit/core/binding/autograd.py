@@ -1,6 +1,7 @@
 """The autograd node of a call. Its backward is the fused kernel, unless a transform must see inside that."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -89,7 +90,8 @@ class PlainCall(Call):
             return super().backward(reads)
         if (known := self._backwards.get(key)) is None:
             grads = reads[: self.outputs]
-            if torch.is_grad_enabled() or not nobody_watches(reads) or all(grad is None for grad in grads):
+            by_formula = torch.is_grad_enabled() and not self.declaration.delegate
+            if by_formula or not nobody_watches(reads) or all(grad is None for grad in grads):
                 return super().backward(reads)
             known = self._backwards.keep(key, self._prepared(reads))
         return known(reads)
@@ -98,7 +100,12 @@ class PlainCall(Call):
         routing = Routing(self.declaration, reads, self.wanted, self.scalars)
         if not any(routing.computed):
             return lambda reads: routing.completed(routing.computed, reads)
-        run = self.passes.runner.prepare(self.backend, reads, routing.computed, self.scalars)
+        runner, delegate = self.passes.runner, self.declaration.delegate
+        if delegate and torch.is_grad_enabled():
+            frame = runner.rule.backward(reads, routing.computed, self.scalars)
+            run: Run = partial(runner.formula.delegated, delegate, self.backend, frame, scalars=self.scalars)
+        else:
+            run = runner.prepare(self.backend, reads, routing.computed, self.scalars)
         return (lambda reads: routing.completed(run(reads), reads)) if routing.routes else run
 
 

@@ -39,7 +39,9 @@ class Writes:
                 f"{self._name}: a checkpoint is running it again, which would repeat its write; "
                 "call it outside the checkpointed function"
             )
-        for index in () if torch.is_inference_mode_enabled() else self._positions:
+        written = [tensors[index] for index in self._positions]
+        suspect = not torch.is_inference_mode_enabled() and any(map(torch.Tensor.is_inference, written))
+        for index in self._positions if suspect else ():
             if tensors[index].is_inference():
                 raise InputError(
                     f"{self._name}: it writes to {self._names[index]}, which was made in inference mode; "
@@ -49,7 +51,7 @@ class Writes:
             partner = "itself, as an expanded tensor does" if other == index else self._names[other]
             raise InputError(f"{self._name}: it writes to {self._names[index]}, which shares memory with {partner}")
         results = run(tensors)
-        increment_version([tensors[index] for index in self._positions])
+        increment_version(written)
         return results
 
 

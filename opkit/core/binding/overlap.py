@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import gcd
+from operator import add, attrgetter, le
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ class _Places(NamedTuple):
 
 def overlaps(tensors: Sequence[Tensor | None], written: Sequence[bool]) -> Iterator[tuple[int, int]]:
     """Pairs of positions, with one that is written first. A tensor that overlaps itself is paired with itself."""
+    if _lie_apart([tensor for tensor in tensors if tensor is not None]):
+        return
     spans = []
     for index, tensor in enumerate(tensors):
         if tensor is not None and (size := tensor.nbytes):
@@ -41,6 +44,15 @@ def overlaps(tensors: Sequence[Tensor | None], written: Sequence[bool]) -> Itera
                 solid = tensor.is_contiguous() and later.is_contiguous()
                 if solid or _meet(_Places.of(tensor), _Places.of(later), later_start - start):
                     yield (index, other) if written[index] else (other, index)
+
+
+def _lie_apart(tensors: Sequence[Tensor]) -> bool:
+    """The usual case, which an optimizer's hundreds of tensors need found with no loop in Python."""
+    if not all(map(Tensor.is_contiguous, tensors)):
+        return False
+    starts = list(map(Tensor.data_ptr, tensors))
+    ends = sorted(map(add, starts, map(attrgetter("nbytes"), tensors)))
+    return all(map(le, ends, sorted(starts)[1:]))
 
 
 @lru_cache(maxsize=1024)

@@ -80,10 +80,10 @@ class Resolved(Frame):
     def result(self, name: str, value: Any, shape: Shape, reads: Tensors) -> Tensor:
         if callable(value) and name not in self.op.results:  # a gradient that is computed only if it is needed
             value = value()
+        if isinstance(value, Tensor) and layout.same_shape(value.shape, shape):
+            return value
         found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
         if name in self.op.results:
-            if isinstance(value, Tensor) and layout.same_shape(value.shape, shape):
-                return value
             raise FolderError(f"{self.op.source.cpu.__file__}: forward gave {found} as {name}, whose shape is {shape}")
         if value is None:
             return torch.zeros(shape, dtype=self.dtype, device=self.device)

@@ -55,6 +55,7 @@ class Declaration:
     needs: Mapping[str, Sequence[str]] | None = None  # for each input, the saved tensors that its gradient reads
     stand_ins: tuple[str, ...] = ()  # inputs of which backward needs only the shape and dtype
     aliases: Mapping[str, Alias] = field(default_factory=dict)
+    unread: frozenset[str] = frozenset()  # saved, though its generated kernel is known not to read them
     delegate: Callable[..., Any] | None = None  # computes the gradients with other ops
     autocast: Autocast = None
     dtypes: tuple[torch.dtype, ...] = FLOATS  # those that have kernels

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from opkit.core.declare.declaration import Alias, Declaration, Gradients, Scalars, Tensors, Wanted
+from opkit.core.declare.declaration import Alias, Declaration, Gradients, Scalars, Spec, Tensors, Wanted
+from opkit.core.declare.layout import same_shape
 from opkit.core.folder.source import Source
 
 
@@ -13,6 +15,23 @@ def same_gradients(source: Source, tensors: Mapping[str, Any], pairs: Mapping[st
     if unknown := {name for pair in (pairs or {}).items() for name in pair} - set(tensors):
         raise source.mistake(f"same_gradient names {sorted(unknown)}, which is no input")
     return {name: Alias(other) for name, other in (pairs or {}).items()}
+
+
+def is_alike(grad: Tensor | None, spec: Spec, scalars: Scalars) -> bool:
+    """Whether an incoming gradient has an input's dtype and shape, so that the input was not cast or broadcast."""
+    return grad is not None and grad.dtype == spec[1] and same_shape(grad.shape, spec[0])
+
+
+def by_slope_of_one(source: Source, output: str, index: int, unread: int) -> Alias:
+    """The incoming gradient is an input's own where its partial, which reads no tensor, is the number 1."""
+
+    def holds(grad: Tensor, spec: Spec, scalars: Scalars) -> bool:
+        slopes = source.cpu.derivative(*[torch.ones((), device="cpu") for _ in range(unread)], *scalars)
+        slopes = slopes if isinstance(slopes, (tuple, list)) else (slopes,)
+        slope = slopes[index] if index < len(slopes) else None  # the formula reports a missing one
+        return isinstance(slope, (int, float)) and slope == 1 and is_alike(grad, spec, scalars)
+
+    return Alias(output, holds)
 
 
 class Saving:

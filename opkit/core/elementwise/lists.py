@@ -3,10 +3,10 @@
 import struct
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from opkit.backends import torch_private
@@ -28,14 +28,21 @@ from opkit.core.op import Op
 from opkit.core.recent import Recent
 from opkit.errors import InputError, InputTypeError
 
-Step = Callable[[Tensors, Scalars], Any]  # gets the tensors of all entries, one entry after another
+Step = Callable[[Tensors, Scalars], Any]  # gets the tensors of all lists, one list after another
+
+
+class _Plan(NamedTuple):
+    writes: Writes
+    steps: list[Step]
+    all_fp64: bool
 
 
 class Lists:
     def __init__(self, op: Op) -> None:
         self._op, self._count, declared = op, len(op.tensors), op.declaration
         self._listed = [not spec.is_number for spec in op.tensors.values()]
-        self._plans: Recent[tuple[Writes, list[Step]]] = Recent(most=16)
+        self._plans: Recent[_Plan] = Recent(most=16)
+        self._unwatched: Recent[_Plan] = Recent(most=16)  # by the keys of calls that passed every check
         arguments = [
             f"{registry.tensor_type(declared, name)}{'[]' * listed} {name}"
             for name, listed in zip(op.tensors, self._listed, strict=True)
@@ -46,21 +53,30 @@ class Lists:
         op, count = self._op, self._count
         op.check_count(args)
         columns, scalars = self._columns(args[:count]), op.declaration.accepted(args[count:])
-        if not (tensors := self._flat(columns)):
+        if not columns:
             return
+        tensors, key = self._flat(columns), None
+        if not is_dynamo_compiling() and not debugging.on:
+            settings = chosen.backend, op.declaration.chosen_options(scalars)
+            key = torch_private.call_key(tensors, settings, False, profiler_counts=False)
+            if known := self._unwatched.get(key):
+                return self._follow(known, tensors, scalars)
+        for name, tensor in zip(self._names(tensors), tensors, strict=True):
+            op.declaration.check_dense(name, tensor)
+        self._writes(tensors).refuse_gradients(tensors)
         if is_dynamo_compiling() and not (is_exporting() or torch_private.transforms_active() or any_dtensor(tensors)):
-            self._writes(len(tensors)).refuse_gradients(tensors)
             self._operator(*columns, *scalars, chosen.backend.name)
         elif not is_dynamo_compiling() and torch_private.nobody_watches(tensors, profiler_counts=False):
-            self._run(*columns, *scalars, chosen.backend.name, above_autograd=True)
+            plan = self._plan_for(chosen.backend, tensors, scalars)
+            self._follow(plan if key is None else self._unwatched.keep(key, plan), tensors, scalars)
         else:  # whoever watches knows the public operator
-            self._writes(len(tensors)).refuse_gradients(tensors)
             if not is_dynamo_compiling():
                 self._check_entries(tensors, scalars)
-            for start in range(0, len(tensors), count):
-                op(*tensors[start : start + count], *scalars)
+            for entry in self._entries(tensors):
+                op(*[tensors[place] for place in entry], *scalars)
 
     def _columns(self, given: Sequence[Any]) -> list[Any]:
+        """With tensors for the numbers; none if the lists are empty."""
         op, lengths = self._op.declaration, {}
         for name, listed, column in zip(op.tensors, self._listed, given, strict=True):
             if listed:
@@ -68,41 +84,52 @@ class Lists:
                     raise InputTypeError(
                         f"{op.name}: beside a list, {name} must be a list too, not {type(column).__name__}"
                     )
-                for index, tensor in enumerate(column):
-                    if type(tensor) is not Tensor or tensor.is_nested or tensor.layout != torch.strided:
-                        op.check_dense(f"{name}[{index}]", tensor)
+                if column:
+                    op.check_dense(f"{name}[0]", column[0])
                 lengths[name] = len(column)
         if len(set(lengths.values())) > 1:
             found = ", ".join([f"{name} has {length}" for name, length in lengths.items()])
             raise InputError(f"{op.name}: the lists must be equally long, but {found}")
         if not max(lengths.values()):
-            return list(given)
+            return []
         first = op.with_numbers(
             [column[0] if listed else column for column, listed in zip(given, self._listed, strict=True)]
         )
         return [list(column) if listed else one for column, one, listed in zip(given, first, self._listed, strict=True)]
 
     def _flat(self, columns: Sequence[Any]) -> list[Any]:
-        entries = len(columns[self._listed.index(True)])
-        filled = [
-            column if listed else [column] * entries for column, listed in zip(columns, self._listed, strict=True)
-        ]
-        return [tensor for entry in zip(*filled, strict=True) for tensor in entry]
+        tensors: list[Any] = []
+        for column, listed in zip(columns, self._listed, strict=True):
+            tensors += column if listed else [column]
+        return tensors
 
-    def _writes(self, total: int) -> Writes:
-        op, entries = self._op.declaration, total // self._count
-        names = [
-            f"{name}[{i}]" if listed else name
-            for i in range(entries)
-            for name, listed in zip(op.tensors, self._listed, strict=True)
-        ]
-        return Writes(op, names, [name in op.mutates for name in op.tensors] * entries)
+    def _length(self, tensors: Tensors) -> int:
+        return (len(tensors) - self._listed.count(False)) // self._listed.count(True)
+
+    def _for_each(self, tensors: Tensors, value: Callable[[str, str], Any]) -> list[Any]:
+        """A value for each of the flat tensors, from its argument's name and its index there, such as "[2]"."""
+        indices = [f"[{index}]" for index in range(self._length(tensors))]
+        named = zip(self._op.tensors, self._listed, strict=True)
+        return [value(name, index) for name, listed in named for index in (indices if listed else [""])]
+
+    def _names(self, tensors: Tensors) -> list[str]:
+        return self._for_each(tensors, lambda name, index: name + index)
+
+    def _writes(self, tensors: Tensors) -> Writes:
+        op = self._op.declaration
+        return Writes(op, self._names(tensors), self._for_each(tensors, lambda name, index: name in op.mutates))
+
+    def _entries(self, tensors: Tensors) -> list[list[int]]:
+        """For each entry, the places of its tensors."""
+        length = self._length(tensors)
+        starts = [sum([length if listed else 1 for listed in self._listed[:k]]) for k in range(self._count)]
+        return [[start + i * listed for start, listed in zip(starts, self._listed, strict=True)] for i in range(length)]
 
     def _check_entries(self, tensors: Tensors, scalars: Scalars) -> list[Any]:
         frames = []
-        for index, start in enumerate(range(0, len(tensors), self._count)):
+        for index, entry in enumerate(self._entries(tensors)):
             try:
-                frames.append(self._op.runner.rule.forward(tensors[start : start + self._count], scalars))
+                frames.append(self._op.runner.rule.forward([tensors[place] for place in entry], scalars))
             except (InputError, InputTypeError) as error:
                 raise type(error)(f"{error} (in entry {index} of the lists)") from None
         return frames
@@ -110,49 +137,53 @@ class Lists:
     def _fake(self, *args: Any) -> None:
         self._check_entries(self._flat(args[: self._count]), args[self._count : -1])
 
-    def _run(self, *args: Any, above_autograd: bool = False) -> None:
-        op, tensors, scalars = self._op.declaration, self._flat(args[: self._count]), args[self._count : -1]
-        key = args[-1], layout_key(tensors), op.chosen_options(scalars), debugging.on
-        writes, steps = self._plans.get(key) or self._plans.keep(key, self._plan(BACKENDS[args[-1]], tensors, scalars))
-        if above_autograd:
-            writes.refuse_gradients(tensors)
-        if any(t.dtype != torch.float64 for t in tensors[min(op.written.values()) :: self._count]):
-            op.runtime_scalars(scalars, torch.float32)  # it refuses what a later launch would
-        writes.guarded(lambda tensors: [step(tensors, scalars) for step in steps], tensors)
+    def _run(self, *args: Any) -> None:
+        tensors, scalars = self._flat(args[: self._count]), args[self._count : -1]
+        self._follow(self._plan_for(BACKENDS[args[-1]], tensors, scalars), tensors, scalars)
 
-    def _plan(self, backend: Backend, tensors: Tensors, scalars: Scalars) -> tuple[Writes, list[Step]]:
-        op, count, steps = self._op, self._count, list[Step]()
-        groups: dict[tuple[Any, ...], list[tuple[int, int]]] = {}
-        for index, frame in enumerate(self._check_entries(tensors, scalars)):
+    def _follow(self, plan: _Plan, tensors: Tensors, scalars: Scalars) -> None:
+        if not plan.all_fp64:
+            self._op.declaration.runtime_scalars(scalars, torch.float32)  # it refuses what a later launch would
+        plan.writes.guarded(lambda tensors: [step(tensors, scalars) for step in plan.steps], tensors)
+
+    def _plan_for(self, backend: Backend, tensors: Tensors, scalars: Scalars) -> _Plan:
+        key = backend, layout_key(tensors), self._op.declaration.chosen_options(scalars), debugging.on
+        return self._plans.get(key) or self._plans.keep(key, self._plan(backend, tensors, scalars))
+
+    def _plan(self, backend: Backend, tensors: Tensors, scalars: Scalars) -> _Plan:
+        op, entries, steps = self._op, self._entries(tensors), list[Step]()
+        groups: dict[tuple[Any, ...], list[tuple[list[int], int]]] = {}
+        for entry, frame in zip(entries, self._check_entries(tensors, scalars), strict=True):
             if not (size := torch.Size(frame.shape).numel()):
                 continue
-            device, start = backend.kernel_device(op.name, frame.device), index * count
-            entry = tensors[start : start + count]
-            alone = device and not debugging.on and Launch(op.planner, "FORWARD", device, frame, entry, scalars)
+            device, own = backend.kernel_device(op.name, frame.device), [tensors[place] for place in entry]
+            alone = device and not debugging.on and Launch(op.planner, "FORWARD", device, frame, own, scalars)
             if alone and (alone.is_dense or size == 1):
-                groups.setdefault((device, alone.precision, tuple(alone.kinds)), []).append((start, size))
+                groups.setdefault((device, alone.precision, tuple(alone.kinds)), []).append((entry, size))
             else:
-                steps.append(self._alone(backend, start))
+                steps.append(self._alone(backend, entry))
         most = kernels.most_listed(op.declaration)
-        for (device, precision, kinds), entries in groups.items():
-            for first in range(0, len(entries), most):
-                steps.append(self._together(device, precision, kinds, entries[first : first + most], scalars))
-        return self._writes(len(tensors)), steps
+        for (device, precision, kinds), alike in groups.items():
+            for first in range(0, len(alike), most):
+                steps.append(self._together(device, precision, kinds, alike[first : first + most], scalars))
+        lead = min(op.declaration.written.values())
+        all_fp64 = all(tensors[entry[lead]].dtype == torch.float64 for entry in entries)
+        return _Plan(self._writes(tensors), steps, all_fp64)
 
-    def _alone(self, backend: Backend, start: int) -> Step:
-        return lambda tensors, scalars: self._op.runner.forward(backend, tensors[start : start + self._count], scalars)
+    def _alone(self, backend: Backend, entry: list[int]) -> Step:
+        return lambda tensors, scalars: self._op.runner.forward(backend, [tensors[place] for place in entry], scalars)
 
     def _together(
         self,
         device: Device,
         precision: abi.Precision,
         kinds: Sequence[int],
-        entries: Sequence[tuple[int, int]],
+        entries: Sequence[tuple[list[int], int]],
         scalars: Scalars,
     ) -> Step:
-        """One launch. Each entry has the position of its first tensor, and its count of values."""
+        """One launch. Each entry has the places of its tensors, and its count of values."""
         op, most = self._op.declaration, kernels.most_listed(self._op.declaration)
-        starts, sizes = zip(*entries, strict=True)
+        places, sizes = zip(*entries, strict=True)
         *first_blocks, blocks = accumulate((kernels.dense_blocks(size, precision) for size in sizes), initial=0)
         unused = most - len(entries)
         fields = *sizes, *[0] * unused, *first_blocks, *[blocks] * unused, *kinds
@@ -168,10 +199,12 @@ class Lists:
             (kernels.DENSE_THREADS, 1, 1),
         )
         own = list(zip((*range(self._count), *op.written.values()), kinds, strict=True))
-        places = [(start + position, kind == IMMEDIATE) for start in starts for position, kind in own]
+        passed = [(entry[position], kind == IMMEDIATE) for entry in places for position, kind in own]
+        distinct = {source: index for index, source in enumerate(dict.fromkeys(passed))}
+        in_slots = itemgetter(*map(distinct.get, passed))
 
         def run(tensors: Tensors, scalars: Scalars) -> None:
-            values = [tensors[place].item() if by_value else address(tensors[place]) for place, by_value in places]
-            issue(launcher, *values, *op.runtime_scalars(scalars, precision.real), layout)
+            values = [tensors[place].item() if by_value else address(tensors[place]) for place, by_value in distinct]
+            issue(launcher, *in_slots(values), *op.runtime_scalars(scalars, precision.real), layout)
 
         return run

@@ -3,28 +3,23 @@
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-import torch
 from torch import Tensor
 from torch.fx import Proxy
 
 from opkit.core.binding.fusion import Fusion
 from opkit.core.binding.operators import Binding
 from opkit.core.declare.declaration import (
-    Alias,
     Autocast,
     Declaration,
-    Scalars,
-    Spec,
     as_listed,
     as_returned,
     number_as_tensor,
 )
 from opkit.core.declare.domains import Domain, Reals, as_number
 from opkit.core.declare.effects import with_effects
-from opkit.core.declare.layout import same_shape
+from opkit.core.declare.gradients import by_slope_of_one
 from opkit.core.declare.random import Random
 from opkit.core.declare.tensors import TensorSpec, element
 from opkit.core.declare.workload import Workload
@@ -98,7 +93,7 @@ class Elementwise(Op):
             saves, variables = "nothing", []
         saved = () if saves == "nothing" else (output,) if saves == "output" else tuple(tensors)
         passed = {
-            name: Alias(output, partial(_passes_on, source, index, len(saved)))
+            name: by_slope_of_one(source, output, index, len(saved))
             for index, name in enumerate(variables)
             if not (names_outputs or (saves[name] if isinstance(saves, Mapping) else saved))
         }
@@ -122,7 +117,7 @@ class Elementwise(Op):
             )
         self._written = tuple(declaration.written.values())  # as torch 2.7's Dynamo can read it
         self.keep_kernel, self._names_outputs = keep_kernel, names_outputs
-        (formulas := Formulas(declaration, gives_slopes=not names_outputs, gates=gates)).complete()
+        declaration = (formulas := Formulas(declaration, gives_slopes=not names_outputs, gates=gates)).complete()
         rule = BroadcastingToOutputs(declaration) if self._names_outputs else Broadcasting(declaration, gates)
         super().__init__(rule, ElementwisePlanner(declaration, gates, self._names_outputs), baseline, workloads)
         if not (declaration.mutates or declaration.is_random):  # Inductor has no cheap form of either
@@ -192,11 +187,3 @@ def _outputs_problem(outputs: Collection[str], arguments: Sequence[str], saves: 
     if saves == "output":
         return 'with outputs=, saves must be "inputs", "nothing" or a dict'
     return "gates is for an op with a derivative; with outputs=, backward stops a gradient itself" if gates else None
-
-
-def _passes_on(source: Source, index: int, unread: int, grad: Tensor, spec: Spec, scalars: Scalars) -> bool:
-    """Whether the incoming gradient is an input's own: its partial is the number 1, and it was not broadcast."""
-    slopes = source.cpu.derivative(*[torch.ones((), device="cpu") for _ in range(unread)], *scalars)
-    slopes = slopes if isinstance(slopes, (tuple, list)) else (slopes,)
-    slope = slopes[index] if index < len(slopes) else None  # the formula reports a missing one
-    return isinstance(slope, (int, float)) and slope == 1 and grad.dtype == spec[1] and same_shape(grad.shape, spec[0])

@@ -125,9 +125,10 @@ class Launch:
         self._layout = struct.pack(kernels.layout_record(loop, len(slots), most_axes).format, *fields)
         scalar_record = abi.scalars_record(abi.scalar_codes(op.scalars, self._real))
         slot_codes = "".join("d" if kind == IMMEDIATE else "Q" for kind in kinds)
+        symbol = kernels.symbol(op, direction, loop, precision)
         self._launcher = device.launcher(
-            planner.unit(precision, op.chosen_options(scalars)),
-            kernels.symbol(op, direction, loop, precision),
+            planner.unit_with(symbol, precision, op.chosen_options(scalars)),
+            symbol,
             abi.packer_for(
                 [(slot_codes, 8), (scalar_record.format, scalar_record.align), (f"{len(self._layout)}s", 8)]
             ),

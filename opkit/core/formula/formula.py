@@ -42,7 +42,13 @@ class Formula:
             delegate = self._rule.differentiable_backward
         if delegate is None:
             return self.gradients(reads, wanted, scalars)
-        frame, names = self._rule.backward(reads, wanted, scalars), self._declaration.backward_reads
+        return self.delegated(delegate, chosen, self._rule.backward(reads, wanted, scalars), reads, scalars)
+
+    def delegated(
+        self, delegate: Callable[..., Any], chosen: Backend, frame: Frame, reads: Tensors, scalars: Scalars
+    ) -> Gradients:
+        """The gradients by a function that calls other ops. One `frame` serves all reads of a layout."""
+        names = self._declaration.backward_reads
         arguments = self._arguments(self._rule.backward_takes, names, frame, reads, scalars, as_stored=True)
         with backend(chosen.name):
             return self._run("backward", delegate, arguments, frame, reads)

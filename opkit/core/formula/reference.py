@@ -1,6 +1,6 @@
 """The plans of the reference backend: on the CPU they try an op's native functions, and then run its formula."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -45,11 +45,11 @@ def backward_plan(
     return _first_to_accept([*native.backward(declaration, with_values, layouts), last], layouts)
 
 
-def delegated_plan(formula: Formula, backend: Backend, layouts: Layouts, wanted: Wanted) -> Plan:
+def delegated_plan(
+    formula: Formula, delegate: Callable[..., Any], backend: Backend, frame: Frame, reads: Tensors
+) -> Plan:
     """Backward by the ops that mod.py names, on any backend."""
-    return _first_to_accept(
-        [lambda *call: formula.differentiable_gradients(backend, call[0], wanted, call[1])], layouts
-    )
+    return _first_to_accept([partial(formula.delegated, delegate, backend, frame)], frame.layouts(reads))
 
 
 def _may_slice(op: Declaration) -> bool:

@@ -19,7 +19,12 @@ _KEYWORDS = (
 _RESERVED = frozenset((*_KEYWORDS.split(), "T", "e", "v", "row", "opkit", "variant", "Row", "Values", "fabs", "rint"))
 _RESERVED |= {"pow", "linux", "unix", "threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize"}
 _RESERVED |= {name for name, primitive in PRIMITIVES.items() if primitive.cxx.startswith(f"{name}(")}
-IN_FORMULA_HEADER = "sign", "log_sigmoid", "log_add_exp", "floor_divide", "power"
+HEADERS = {
+    "formula": ("sign", "log_sigmoid", "log_add_exp", "floor_divide", "power"),
+    "stored_maths": ("stored_quotient", "stored_sin", "stored_cos"),
+}
+# A small error in an argument of these stays small. Any other operation may have a jump, or an edge of its domain.
+_FORGIVING = "add", "sub", "mul", "div", "neg", "where", "sum", "mean", "variance"
 # Where C++ differs from Python. && and || count as equal, so that a mix of them gets parentheses.
 _BINDS = {"where": 0, "and": 1, "or": 1}
 _MOST_SUMS = 4  # in one reduction
@@ -73,8 +78,9 @@ def _constant(number: float) -> str:
 
 
 def _has_safe_reciprocal(node: Node) -> bool:
-    """Whether it is never subnormal, as the width, a root, or a sum of powers whose largest is 1."""
-    return node is WIDTH or node.op == "sqrt" or _exponentials_of(node) is not None
+    """Whether it is never subnormal, as the width, a root, a count, or a sum of powers whose largest is 1."""
+    is_count = node.op == "sum" and node.args[0].op == "real"
+    return node is WIDTH or node.op == "sqrt" or is_count or _exponentials_of(node) is not None
 
 
 def _exponentials_of(total: Node) -> Node | None:
@@ -87,14 +93,18 @@ def _exponentials_of(total: Node) -> Node | None:
 
 
 def for_kernel(graph: Graph, known: Mapping[Node, Node] | None = None) -> Graph:
-    """Without `detach`, with each of `known` replaced, and with a product for each safe division by a row's value."""
+    """Without `detach`, with each of `known` replaced, and with cheaper divisions and waves where those are safe."""
     plain = rewritten(
         graph.results, lambda old, new: (known or {}).get(old) or (new.args[0] if new.op == "detach" else new)
     )
+    nodes = ordered(plain[each] for each in graph.results)
+    exact = set(ordered(arg for node in nodes if node.op not in _FORGIVING for arg in node.args))
 
     def cheaper(old: Node, new: Node) -> Node:
         if new.op == "div" and new.varies and not new.args[1].varies and _has_safe_reciprocal(old.args[1]):
             return new.args[0] * (1 / new.args[1])
+        if new.op in ("div", "sin", "cos") and new.varies and old not in exact:
+            return make(f"stored_{new.op}", *new.args)
         return new
 
     final = rewritten([plain[each] for each in graph.results], cheaper)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opkit.core.declare.declaration import Declaration
+from opkit.core.declare.declaration import Alias, Declaration
 from opkit.core.declare.domains import Choice, Flag, Integers
+from opkit.core.declare.gradients import by_slope_of_one, is_alike
 from opkit.core.graph import cuda, nodes, python, wrapping
 from opkit.core.graph.derivatives import gradients
 from opkit.core.graph.nodes import ONE, WIDTH, Node, ordered, tensors_in
@@ -34,6 +35,7 @@ class Formulas:
         self.all_options = [
             dict(zip(declaration.choices, each, strict=True)) for each in declaration.option_combinations()
         ]
+        self._unread: set[str] = set()
 
     def is_wide(self, name: str) -> bool:
         return self.op.specs[name].extent not in ("per_row", "number") or not self.along_rows
@@ -87,16 +89,31 @@ class Formulas:
             raise FormulaError(f"{where}: opkit generates `rounded` only in a row-wise op")
         return graph
 
-    def complete(self) -> None:
-        """Give the source a derivative and a kernel where its author has not."""
-        source = self.source
-        if self.op.lacks_gradient(self.backward_name):
-            text = source.generated["cpu_kernel.py"] = wrapping.python(self._derivative_text())
+    def complete(self) -> Declaration:
+        """Give the source a derivative and a kernel where its author has not. Returns what is then known of the op."""
+        source, op = self.source, self.op
+        if op.lacks_gradient(self.backward_name):
+            graphs = [(options, self._derived(options)) for options in self.all_options]
+            text = source.generated["cpu_kernel.py"] = wrapping.python(self._derivative_text(graphs))
             setattr(
                 source.cpu, self.backward_name, compiled(text, self.backward_name, f"{source.name}-{source.digest}")
             )
+            op = replace(op, aliases={**self._passed_on([graph for _, graph in graphs]), **op.aliases})
         if "op.cu" in source.missing:
             source.generated["op.cu"] = wrapping.cxx(self._kernel_text())
+        return replace(op, unread=frozenset(self._unread))
+
+    def _passed_on(self, graphs: Sequence[Graph]) -> dict[str, Alias]:
+        """The inputs whose gradient may be an incoming one, as that of a residual is."""
+        op, aliases = self.op, {}
+        for index, name in enumerate(op.variables):
+            found = {graph.results[index] for graph in graphs}
+            if self.gives_slopes and not any(node.has_tensor for node in found):
+                aliases[name] = by_slope_of_one(self.source, next(iter(op.outputs)), index, len(op.saves))
+            for output in () if self.gives_slopes else op.outputs:
+                if f"grad_{output}" in op.incoming and found == {self.leaf(f"grad_{output}")}:
+                    aliases[name] = Alias(output, is_alike)
+        return aliases
 
     def differentiable(self, forward: Graph) -> list[Node]:
         """The outputs that have a gradient."""
@@ -120,8 +137,7 @@ class Formulas:
                 )
         return Graph(tuple(found), names)
 
-    def _derivative_text(self) -> str:
-        graphs = [(options, self._derived(options)) for options in self.all_options]
+    def _derivative_text(self, graphs: Sequence[tuple[Options, Graph]]) -> str:
         parameters = dict.fromkeys(self.backward_reads, "Tensor")
         parameters |= {name: type(domain.example).__name__ for name, domain in self.scalars.items()}
         if any(WIDTH in ordered(graph.results) for _, graph in graphs):
@@ -131,7 +147,7 @@ class Formulas:
     def _kernel_text(self) -> str:
         functions = self._row_functions() if self.along_rows else self._elementwise_functions()
         text, family = "\n\n".join("\n".join(indented(lines, 2)) for lines in functions), self.op.family
-        headers = [family, *["formula"] * any(f"opkit::{name}(" in text for name in cuda.IN_FORMULA_HEADER)]
+        headers = [family, *(h for h, names in cuda.HEADERS.items() if any(f"opkit::{n}(" in text for n in names))]
         symbols = ", ".join(map(self.source.symbol, self.op.directions))
         includes = "".join(f"#include <opkit/{header}.cuh>\n" for header in sorted(headers))
         return f"{includes}\nstruct Op {{\n{text}\n}};\n\nOPKIT_{family.upper()}(Op, {symbols})\n"
@@ -155,6 +171,7 @@ class Formulas:
 
     def _row_functions(self) -> list[list[str]]:
         op, integers, forwards, backwards = self.op, self._integers(), [], []
+        self._unread = set(op.saves)
         for options in self.all_options:
             forward = self.forward(options)
             kept = zip(op.statistics, forward.results[len(op.outputs) :], strict=True)
@@ -162,6 +179,7 @@ class Formulas:
             forwards.append(cuda.RowBody(cuda.for_kernel(forward), self._targets(op.results), integers))
             if op.has_backward:
                 backward, targets = self.backward(options), self._targets(f"grad_{name}" for name in op.variables)
+                self._unread -= set(tensors_in(backward.results))
                 backwards.append(cuda.RowBody(cuda.for_kernel(backward, known), targets, integers))
         counts = [max((body.reductions for body in bodies), default=0) for bodies in (forwards, backwards)]
         self.source.cuda.REDUCTIONS = tuple(counts)  # type: ignore[attr-defined]

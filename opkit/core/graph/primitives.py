@@ -137,6 +137,10 @@ PRIMITIVES: dict[str, Primitive] = {
     "real": Primitive("{}.to({like}.dtype)", "T({})"),
     "detach": Primitive("{}.detach()", "{}"),
     "rounded": Primitive("rounded({})", "row.rounded({})", lambda y, x: 1),
+    # Only kernels hold these, so they have no slopes.
+    "stored_div": _function("div", cxx="opkit::stored_quotient", count=2),
+    "stored_sin": _function("sin", cxx="opkit::stored_sin"),
+    "stored_cos": _function("cos", cxx="opkit::stored_cos"),
     # The writer of C++ groups the reductions itself.
     "sum": Primitive("{}.sum(-1, keepdim=True)", "", lambda y, x: 1),
     "mean": Primitive("{}.mean(-1, keepdim=True)", "", lambda y, x: Divided(WIDTH)),

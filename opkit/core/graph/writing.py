@@ -17,7 +17,7 @@ _STEMS = {
     **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or", "not", "isnan", "isinf"), "holds"),
     **{"mul": "product", "div": "ratio", "exp": "power", "pow": "power", "sum": "total", "max": "top", "abs": "size"},
     **{"sigmoid": "share", "sqrt": "root", "rsqrt": "scale", "where": "chosen", "real": "mask", "clamp": "clamped"},
-    **{"mean": "mean", "variance": "variance"},
+    **{"mean": "mean", "variance": "variance", "stored_div": "ratio"},
 }
 _MIRRORED = {"lt": "{} > {}", "le": "{} >= {}"}
 
@@ -40,7 +40,7 @@ class Names:
         if of and of.isidentifier() and node.op == "mul" and node.args[1] is first:
             return f"{of}_squared"
         if of and of.isidentifier() and len(node.args) == 1 and node.op not in ("real", "detach"):
-            return f"{node.op}_{of}"
+            return f"{node.op.removeprefix('stored_')}_{of}"
         return _STEMS.get(node.op, "value")
 
     def fresh(self, stem: str, is_wished: bool = False) -> str:

@@ -9,6 +9,7 @@ from opkit.backends.device import Device
 from opkit.build.unit import Unit
 from opkit.core.declare.declaration import Declaration, Plan, Scalars, Tensors
 from opkit.core.declare.layout import Layout
+from opkit.core.folder.source import Unfiled
 
 
 class Planner(ABC):
@@ -17,6 +18,7 @@ class Planner(ABC):
     def __init__(self, declaration: Declaration) -> None:
         self.declaration = declaration
         self.used: dict[tuple[object, ...], Unit] = {}
+        self._alone: dict[Unit, Unit] = {}
 
     def unit(self, *variant: Any) -> Unit:
         """The compilation for one variant. It stays the same object, so that backends can keep it loaded."""
@@ -25,6 +27,14 @@ class Planner(ABC):
             unit, text = self.make_unit(*variant), self.declaration.source.generated.get("op.cu")
             self.used[variant] = unit if text is None else replace(unit, text=text)
         return self.used[variant]
+
+    def unit_with(self, symbol: str, *variant: Any) -> Unit:
+        """One that holds this kernel. Nobody builds ahead for an op with no folder, so it compiles no other."""
+        unit = self.unit(*variant)
+        if isinstance(self.declaration.source, Unfiled):
+            alone = replace(unit, prelude=f'#define OPKIT_ONLY "{symbol}"\n{unit.prelude}')
+            return self._alone.setdefault(alone, alone)
+        return unit
 
     def settings(self) -> tuple[Any, ...]:
         """Those of torch that the launches depend on."""

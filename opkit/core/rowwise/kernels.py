@@ -7,7 +7,7 @@ import torch
 from opkit.build.unit import Entry, Param, Unit
 from opkit.core.declare.declaration import Declaration
 from opkit.core.kernel import abi, roles
-from opkit.core.rowwise.passes import HELD, Group, Pass
+from opkit.core.rowwise.passes import HELD, SHORT_TURNS, Group, Pass
 
 MAX_AXES = 4
 STATE_WORDS = 4
@@ -64,10 +64,12 @@ def _pass_struct(op: Declaration, one: Pass, loop: str, scalars: Sequence[str]) 
         least_blocks=least_blocks,
     )
     absent = sum(1 << k for k, slot in enumerate(one.slots) if slot.may_be_absent)
+    unread = sum(1 << k for k, slot in enumerate(one.slots) if one.direction == "BACKWARD" and slot.name in op.unread)
     defaults = "".join(f"k == {k} ? {float(s.when_absent)!r} : " for k, s in enumerate(one.slots) if s.when_absent)
     return (
         f"struct {one.direction.title()} {{\n{numbers.replace('constexpr', 'static constexpr')}"
         f"OPKIT_INLINE static constexpr bool may_be_absent(int k) {{ return {absent}ull >> k & 1; }}\n"
+        f"OPKIT_INLINE static constexpr bool is_unread(int k) {{ return {unread}ull >> k & 1; }}\n"
         f"OPKIT_INLINE static constexpr Real when_absent(int k) {{ return {defaults}0; }}\n"
         f"{roles.function('role', op, [slot.spec for slot in one.slots])}"
         f"{_element_struct(one)}{_values_struct(one, scalars)}}};\n"
@@ -111,6 +113,7 @@ def make_unit(
         held=loop in (*HELD, "single"),
         single=loop == "single",
         across=loop == "across",
+        short_turns=SHORT_TURNS,
     )
     config += f"using Column = {'Real' if wide_columns or precision.storage is None else 'Storage'};\n"
     config += roles.config(op, [spec for spec in op.specs.values() if not spec.is_index])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from opkit.core.kernel.geometry import WARP, ceil_div, next_power_of_two
-from opkit.core.rowwise.passes import ACROSS_THREADS, HELD, Pass
+from opkit.core.rowwise.passes import ACROSS_THREADS, HELD, SHORT_TURNS, Pass
 
 _REREADING_LANES = 1024
 _LOOKAHEAD_BYTES = 2**22
@@ -14,6 +14,7 @@ _MOST_SPAN = 2**22  # places in a chunk are ints, and an fp32 sum should not run
 _ACROSS_ROWS = 32
 _ACROSS_BLOCKS = 4  # wanted for each multiprocessor
 _ACROSS_LEAST_COLUMNS = 32  # for each thread, before a row is shared any further
+_SHORT_WIDTH = 16
 _LEAST_SHIFTED_PACKS = 8  # in a narrower row, aligning the packs gains less than interleaving the rows loses
 
 
@@ -98,7 +99,10 @@ def streamed(one: Pass, width: int, count: int, pack: int, multiprocessors: int)
     )
 
 
-def across(one: Pass, width: int, count: int, multiprocessors: int) -> Mapping:
+def across(one: Pass, width: int, count: int, axes: int, multiprocessors: int) -> Mapping:
+    short_blocks = ceil_div(count, ACROSS_THREADS * SHORT_TURNS)
+    if width <= _SHORT_WIDTH and axes == 1 and short_blocks >= _ACROSS_BLOCKS * multiprocessors:
+        return Mapping("across", (ACROSS_THREADS, 1, 1), short_blocks, width)
     lanes = min(next_power_of_two(ceil_div(width, _ACROSS_LEAST_COLUMNS)), ACROSS_THREADS // _ACROSS_ROWS)
     # Longer runs of memory serve better where there are blocks enough, or no partial results to join.
     if count >= 128 * 2 * multiprocessors or one.reductions == 0:

@@ -93,7 +93,7 @@ class Rowwise(Op):
         )
         if problem := next(_problems(declaration, ignores_order), None):
             raise source.mistake(problem)
-        (formulas := Formulas(declaration)).complete()
+        declaration = (formulas := Formulas(declaration)).complete()
         self.least_width, self._axes = least_width, axes.NamedAxes(declaration, ignores_order)
         super().__init__(AlongRows(declaration, least_width), RowwisePlanner(declaration), baseline, workloads)
         self.derive_with(formulas, _derived)

@@ -10,6 +10,7 @@ from opkit.core.declare.tensors import TensorSpec
 HELD = ("held4", "held3")  # for widths that are powers of two, and three times that
 LOOPS = (*HELD, "single", "streamed", "across")
 ACROSS_THREADS = 256
+SHORT_TURNS = 8  # the rows that one thread takes in turn, where they are short and lie along a leading axis
 
 
 class Group(IntEnum):
@@ -80,7 +81,7 @@ class Pass:
             return 32 if self.row_reads < 2 and not self.column_sums else 16
         if loop == "streamed":  # seven are the most that leave 1,024 threads their registers
             return 7 if self.row_reads < 2 and not (self.column_reads or self.column_sums) else 2
-        return 2 if self.column_sums else 4
+        return 2 if self.column_sums or self.row_reads > 2 else 4
 
     def launch_bounds(self, loop: str) -> tuple[int, int]:
         """The most threads in a block, and how many such blocks must fit a multiprocessor: this sets the registers."""
@@ -91,7 +92,7 @@ class Pass:
         if self.column_sums:
             sums = self.column_sums * self.packs(loop) + (loop == "streamed")
             return 768 if sums <= 4 else 512 if sums <= 7 else 384, 1
-        return 1024 if self.row_reads < 2 or not self.column_reads else 512, 1
+        return 1024 if self.row_reads < 2 or (self.row_reads == 2 and not self.column_reads) else 512, 1
 
 
 def make_passes(op: Declaration, reductions: Sequence[int]) -> tuple[Pass, ...]:

@@ -74,7 +74,7 @@ class RowwisePlanner(Planner):
 def _choose_mapping(one: Pass, operands: Operands, count: int, multiprocessors: int) -> mapping.Mapping:
     width, pack = operands.width, operands.precision.pack_width
     if operands.across and not one.column_sums:
-        return mapping.across(one, width, count, multiprocessors)
+        return mapping.across(one, width, count, len(operands.axes), multiprocessors)
     in_registers = None
     if operands.dense and operands.aligned:
         in_registers = mapping.held(one, width, count, pack, multiprocessors)
@@ -92,8 +92,11 @@ class _Launch:
         self._op, self._pass, self._operands, self._count, self._place = op, one, operands, count, frame.device
         self._mapping = chosen = _choose_mapping(one, operands, count, device.limits.multiprocessors)
         self._layout = self._packed_layout(frame.dtype)
-        unit = planner.unit(operands.precision, chosen.loop, operands.wide_columns, op.chosen_options(scalars))
-        self._stages = self._plan_stages(device, unit)
+        symbol = kernels.symbol(op, one.direction, operands.precision)
+        unit = planner.unit_with(
+            symbol, operands.precision, chosen.loop, operands.wide_columns, op.chosen_options(scalars)
+        )
+        self._stages = self._plan_stages(device, unit, symbol)
         self._scratch_words = one.reductions * chosen.chunks * count * kernels.STATE_WORDS
 
         self._sums = [slot.position for slot in one.slots_in(Group.COLUMN_SUM)]
@@ -121,7 +124,7 @@ class _Launch:
         fields += [DTYPES[dtype].code, *operands.kinds]
         return struct.pack(kernels.rows_record(slots).format, *fields)
 
-    def _plan_stages(self, device: Device, unit: Unit) -> list[Launcher]:
+    def _plan_stages(self, device: Device, unit: Unit, symbol: str) -> list[Launcher]:
         """One run of the kernel. If blocks share a row, one for each reduction comes before it."""
         one, operands, chosen = self._pass, self._operands, self._mapping
         slot_codes = "".join("d" if kind == IMMEDIATE else "Q" for kind in operands.kinds)
@@ -129,7 +132,7 @@ class _Launch:
         packer = abi.packer_for(
             [(slot_codes, 8), (scalars.format, scalars.align), ("Qi", 8), (f"{len(self._layout)}s", 8)]
         )
-        launcher = partial(device.launcher, unit, kernels.symbol(self._op, one.direction, operands.precision), packer)
+        launcher = partial(device.launcher, unit, symbol, packer)
         whole = launcher((chosen.row_blocks * chosen.chunks, 1, 1), chosen.block)
         reducing = [whole] * one.reductions if chosen.chunks > 1 else []
         if reducing and not (one.row_writes or one.column_sums):  # the last run only joins the partial results

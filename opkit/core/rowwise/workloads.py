@@ -30,7 +30,7 @@ def sweep(arguments: Arguments, widths: Sequence[int] = WIDTHS, label: str = "sw
 def on_both_axes(widths: Sequence[int] = (64, 833, 4096)) -> list[Workload]:
     """Rows for a reduction that takes (input, dim), few very long rows among them."""
     return sweep(lambda x: (x, 1), (*widths, _ELEMENTS // 4), "dim 1") + sweep(
-        lambda x: (x, 0), (*widths, _ELEMENTS // 16), "dim 0"
+        lambda x: (x, 0), (*widths, _ELEMENTS // 16, _ELEMENTS // 4), "dim 0"
     )
 
 

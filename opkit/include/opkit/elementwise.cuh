@@ -72,7 +72,7 @@ template <class Op> struct Backward {
   extern "C" __global__ void __launch_bounds__(opkit::config::threads) OPKIT_SYMBOL(symbol)(     \
       const __grid_constant__ opkit::Slots<Map::slots> slots, const opkit::config::Scalars scalars, \
       const __grid_constant__ opkit::elementwise::Layout<Map::slots> layout) {                   \
-    opkit::elementwise::__VA_ARGS__(slots, scalars, layout);                                     \
+    if constexpr (OPKIT_IS_BUILT(symbol)) opkit::elementwise::__VA_ARGS__(slots, scalars, layout); \
   }
 
 #define OPKIT_ELEMENTWISE_PASS(symbol, Map)                              \

@@ -100,6 +100,19 @@ template <class T, class R> OPKIT_INLINE R round_to(R x) {
 // The larger or smaller value, and NaN if either is: fmax and fmin drop a NaN, where torch keeps it.
 template <class T> OPKIT_INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> OPKIT_INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+
+#if __CUDA_ARCH__ >= 800
+template <> OPKIT_INLINE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+template <> OPKIT_INLINE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
 template <class T> OPKIT_INLINE T clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
 
 // Zero in place of a subnormal, as the two functions below see it.

@@ -52,6 +52,20 @@ template <class T, int N = pack_size<T>> struct alignas(N * sizeof(T) < 16 ? N *
     return load(address);
   }
 
+  // For a last read, and a write that this kernel will not read: the caches drop these lines before any others.
+  OPKIT_INLINE static Pack load_last(const T* address) {
+    if constexpr (sizeof(Pack) == 16) {
+      const uint4 raw = __ldcs(reinterpret_cast<const uint4*>(address));
+      return reinterpret_cast<const Pack&>(raw);
+    }
+    return load(address);
+  }
+
+  OPKIT_INLINE void store_streaming(T* address) const {
+    if constexpr (sizeof(Pack) == 16) __stcs(reinterpret_cast<uint4*>(address), reinterpret_cast<const uint4&>(*this));
+    else store(address);
+  }
+
   // The N values that start `shift` into `first`, where `second` follows it. Selects do this, since an index that
   // is not a constant would move the registers to memory.
   OPKIT_INLINE static Pack straddling(const Pack& first, const Pack& second, int shift) {

@@ -10,7 +10,18 @@
 #define OPKIT_IF_BACKWARD(...)
 #endif
 
+// A prelude that names one kernel leaves the others empty.
+#ifdef OPKIT_ONLY
+#define OPKIT_IS_BUILT(symbol) opkit::starts_with(OPKIT_ONLY, #symbol "_")
+#else
+#define OPKIT_IS_BUILT(symbol) true
+#endif
+
 namespace opkit {
+
+__device__ constexpr bool starts_with(const char* text, const char* start) {
+  return !*start || (*text == *start && starts_with(text + 1, start + 1));
+}
 
 enum class Role {
   tensor,     // in the kernel's storage type

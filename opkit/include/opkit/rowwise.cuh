@@ -30,7 +30,7 @@ template <class Pass> OPKIT_INLINE void run(const Call<Pass>& call) {
   extern "C" __global__ void __launch_bounds__(Pass::most_threads, Pass::least_blocks) OPKIT_SYMBOL(symbol)(   \
       const __grid_constant__ opkit::Slots<Pass::slots> slots, const opkit::config::Scalars scalars,           \
       opkit::config::Real* scratch, int stage, const __grid_constant__ opkit::rowwise::Rows<Pass::slots> layout) { \
-    opkit::rowwise::run<Pass>({slots, scalars, layout, scratch, stage});                                       \
+    if constexpr (OPKIT_IS_BUILT(symbol)) opkit::rowwise::run<Pass>({slots, scalars, layout, scratch, stage}); \
   }
 
 #define OPKIT_ROWWISE_COLUMNS(symbol, S)                                                  \

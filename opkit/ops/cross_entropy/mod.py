@@ -27,6 +27,7 @@ _op = Rowwise(
                 Sample((_TOKENS, _CLASSES), torch.bfloat16),
                 lambda device: torch.randint(_CLASSES, (_TOKENS,), device=device),
             ),
+            further_peers=("opkit.suite.liger:CROSS_ENTROPY",),
         )
     ],
 )

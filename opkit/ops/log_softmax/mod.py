@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from opkit.core import Rowwise, row
-from opkit.core.rowwise.workloads import sweep
+from opkit.core.rowwise.workloads import sized, sweep
 
 _op = Rowwise(
     __file__,
@@ -10,7 +10,7 @@ _op = Rowwise(
     saves=["y"],
     autocast="float32",
     baseline=torch.log_softmax,
-    workloads=sweep(lambda x: (x, 1), [128, 833, 4096, 50257]),
+    workloads=[sized(4096, 128256, lambda x: (x, 1)), *sweep(lambda x: (x, 1), [128, 833, 4096, 50257])],
 )
 
 

@@ -15,7 +15,8 @@ _TABLE = shaped("... R", dtype="any", values=reals(-1, 1))
 
 def _workload(*shape: int, chained: bool = False) -> Workload:
     table = Sample((shape[-2], shape[-1] // 2), torch.bfloat16, reals(-1, 1), requires_grad=False)
-    return Workload("x".join(map(str, shape)) + " bf16", (Sample(shape, torch.bfloat16), table, table), chained=chained)
+    label, arguments = "x".join(map(str, shape)) + " bf16", (Sample(shape, torch.bfloat16), table, table)
+    return Workload(label, arguments, chained=chained, further_peers=() if chained else ("opkit.suite.liger:ROPE",))
 
 
 _op = Custom(

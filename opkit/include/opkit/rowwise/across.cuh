@@ -1,12 +1,12 @@
 // The loop for a leading axis, where it is the rows that lie side by side in memory: threadIdx.x counts rows, and
-// the threads of threadIdx.y share one.
+// the threads of threadIdx.y share one. A `Short` row takes less work than finding it does, so a thread takes several.
 #pragma once
 
 #include <opkit/rowwise/row.cuh>
 
 namespace opkit::rowwise {
 
-template <class Pass> struct Across {
+template <class Pass, bool Short = false> struct Across {
   static constexpr bool splits = true;
   static constexpr int K = Pass::slots, R = Pass::row_reads, reads = R + Pass::column_reads, W = Pass::row_writes;
   static constexpr int batch = Pass::packs * 4 / (R + !R);  // single values are small, so many must be in flight
@@ -17,8 +17,8 @@ template <class Pass> struct Across {
   bool live;
   int exchanges = 0;
 
-  OPKIT_INLINE int lane() const { return threadIdx.y; }
-  OPKIT_INLINE int lanes() const { return blockDim.y; }
+  OPKIT_INLINE int lane() const { return Short ? 0 : threadIdx.y; }
+  OPKIT_INLINE int lanes() const { return Short ? 1 : blockDim.y; }
 
   template <int N> struct Batch {
     static constexpr int size = N;
@@ -61,10 +61,13 @@ template <class Pass> struct Across {
   }
 
   template <class Use> OPKIT_INLINE void each_batch(Use use) const {
-    const int64 end = live ? ::min((chunk + 1) * call.layout.span, call.layout.width) : 0;
-    int64 column = chunk * call.layout.span + lane();
+    using Column = select_type<Short, int, int64>;
+    const Column end = Short ? call.layout.width : live ? ::min((chunk + 1) * call.layout.span, call.layout.width) : 0;
+    Column column = Short ? 0 : chunk * call.layout.span + lane();
+    if constexpr (!Short) {
 #pragma unroll 1
-    for (; column + (batch - 1) * lanes() < end; column += batch * lanes()) use(load<batch>(column));
+      for (; column + (batch - 1) * lanes() < end; column += batch * lanes()) use(load<batch>(column));
+    }
 #pragma unroll 1
     for (; column + 3 * lanes() < end; column += 4 * lanes()) use(load<4>(column));
 #pragma unroll 1
@@ -115,27 +118,47 @@ template <class Pass> struct Across {
     return state;
   }
 
-  // Short rows end before enough loads are in flight. Each lane asks L2 for one column of a later warp's rows.
-  OPKIT_INLINE void prefetch_ahead() const {
+  // Rows of few columns end before enough loads are in flight, so this asks L2 for one column of a later row.
+  OPKIT_INLINE void prefetch_ahead(int64 ahead, int64 column) const {
     const auto& layout = call.layout;
-    const int64 column = lane() + threadIdx.x % 32 * lanes();
-    if (layout.lookahead == 0 || row + layout.lookahead >= layout.count || column >= layout.width) return;
+    if (layout.lookahead == 0 || row + ahead >= layout.count || column >= layout.width) return;
 #pragma unroll
     for (int r = 0; r < R; ++r) {
-      if (Pass::may_be_absent(r) && layout.kind[r] == Kind::immediate) continue;
+      if (Pass::is_unread(r) || (Pass::may_be_absent(r) && layout.kind[r] == Kind::immediate)) continue;
       call.operand(r).typed([&](const auto* data) {
-        prefetch(data + offset[r] + layout.lookahead * layout.stride[r][0] + column * layout.column_stride[r]);
+        prefetch(data + offset[r] + ahead * layout.stride[r][0] + column * layout.column_stride[r]);
       });
     }
   }
 
+  // The rows lie along one axis, and a block has `short_turns` of them for each thread.
+  OPKIT_INLINE static void run_short(const Call<Pass>& call) {
+    constexpr int turns = config::short_turns, threads = Pass::most_threads;
+    const auto& layout = call.layout;
+    Across loop{call};
+    loop.live = true;
+    loop.row = int64(blockIdx.x) * turns * threads + threadIdx.x;
+#pragma unroll
+    for (int k = 0; k < K; ++k) loop.offset[k] = loop.row * layout.stride[k][0];
+#pragma unroll 1
+    for (int i = threadIdx.x % 32; i < turns * int(layout.width); i += 32)
+      loop.prefetch_ahead(layout.lookahead + i % turns * threads, i / turns);
+#pragma unroll 1
+    for (int turn = 0; turn < turns && loop.row < layout.count; ++turn, loop.row += threads) {
+      Row<Pass, Across>::run(call, loop);
+#pragma unroll
+      for (int k = 0; k < K; ++k) loop.offset[k] += threads * layout.stride[k][0];
+    }
+  }
+
   OPKIT_INLINE static void run(const Call<Pass>& call) {
+    if (int64(call.layout.row_blocks) * blockDim.x < call.layout.count) return Across<Pass, true>::run_short(call);
     Across loop{call};
     loop.chunk = blockIdx.x / call.layout.row_blocks;
     loop.row = int64(blockIdx.x % call.layout.row_blocks) * blockDim.x + threadIdx.x;
     loop.live = loop.row < call.layout.count;
     call.locate(loop.row, loop.offset);
-    loop.prefetch_ahead();
+    loop.prefetch_ahead(call.layout.lookahead, loop.lane() + threadIdx.x % 32 * loop.lanes());
     Row<Pass, Across>::run(call, loop);
   }
 };

@@ -25,6 +25,7 @@ template <class Pass, bool Held> struct Along {
   int low, high;
   bool aligned;  // in this row, every row operand's packs are
   int loaded;    // the tile in `packs`
+  bool again;    // this pass is not the row's first
   int exchanges = 0;
   using Kept = select_type<config::single, Real, Stored>;  // a single value fills a register anyway
   Pack<Kept, V> packs[P][R + !R];
@@ -80,6 +81,7 @@ template <class Pass, bool Held> struct Along {
 
   // Held rows are faster past L1, unless a single warp turns one row into another.
   template <class T> OPKIT_INLINE Pack<T, V> load(const T* address) const {
+    if (!Held && again) return Pack<T, V>::load_last(address);
     const bool through_l1 = !Held || (R == 1 && W > 0 && lanes() <= 32);
     return through_l1 ? Pack<T, V>::load(address) : Pack<T, V>::load_once(address);
   }
@@ -93,7 +95,7 @@ template <class Pass, bool Held> struct Along {
   OPKIT_INLINE void load_tile(int tile) {
 #pragma unroll
     for (int r = 0; r < R; ++r) {
-      if (is_absent(r)) {
+      if (Pass::is_unread(r) || is_absent(r)) {
 #pragma unroll
         for (int p = 0; p < P; ++p) packs[p][r] = Pack<Kept, V>::filled(Pass::when_absent(r));
         continue;
@@ -154,8 +156,11 @@ template <class Pass, bool Held> struct Along {
     if constexpr (Held) {
       use(0);
     } else {
+      // A later pass starts where the last one ended, and so meets what the registers and caches still hold.
+      const int step = loaded > 0 ? -P * V * lanes() : P * V * lanes();
+      again = loaded >= 0;
 #pragma unroll 1
-      for (int tile = 0; tile < high; tile += P * V * lanes()) {
+      for (int tile = step < 0 ? loaded : 0; tile >= 0 && tile < high; tile += step) {
         if (tile != loaded) load_tile(loaded = tile);
         use(tile);
       }
@@ -199,6 +204,7 @@ template <class Pass, bool Held> struct Along {
 
   template <class T, class Mask>
   OPKIT_INLINE void store(T* address, int place, int64 stride, Mask mask, const Real (&values)[V]) const {
+    if (!Held && moves_whole(mask)) return Pack<T, V>::of(values).store_streaming(address + place);
     if (config::single || moves_whole(mask)) return Pack<T, V>::of(values).store(address + place);
     address += place * stride;
 #pragma unroll
@@ -243,7 +249,7 @@ template <class Pass, bool Held> struct Along {
     const auto& layout = call.layout;
 #pragma unroll
     for (int r = 0; r < R; ++r) {
-      if (is_absent(r) || stride(r) != 1) continue;
+      if (Pass::is_unread(r) || is_absent(r) || stride(r) != 1) continue;
       const bool next_row = layout.lookahead > 0 && row + layout.lookahead < layout.count;
       const bool later_tiles = !Held && S == 0 && Pass::reductions + (W > 0) > 1 && live;
       call.operand(r).typed([&](const auto* data) {

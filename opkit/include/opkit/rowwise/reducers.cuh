@@ -44,16 +44,7 @@ struct Largest {
     return most;
   }
 
-  OPKIT_INLINE static Largest merge(const Largest& a, const Largest& b) {
-#if __CUDA_ARCH__ >= 800
-    if constexpr (same_type<Real, float>) {
-      float larger;
-      asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(float(a.value)), "f"(float(b.value)));
-      return {larger};
-    }
-#endif
-    return {maximum(a.value, b.value)};
-  }
+  OPKIT_INLINE static Largest merge(const Largest& a, const Largest& b) { return {maximum(a.value, b.value)}; }
 };
 
 // A softmax's maximum and sum in one pass: a sum is scaled down whenever it meets a larger maximum.
