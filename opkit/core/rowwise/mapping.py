@@ -14,7 +14,7 @@ _MOST_SPAN = 2**22  # places in a chunk are ints, and an fp32 sum should not run
 _ACROSS_ROWS = 32
 _ACROSS_BLOCKS = 4  # wanted for each multiprocessor
 _ACROSS_LEAST_COLUMNS = 32  # for each thread, before a row is shared any further
-_SHORT_WIDTH = 16
+_SHORT_WIDTH = 7
 _LEAST_SHIFTED_PACKS = 8  # in a narrower row, aligning the packs gains less than interleaving the rows loses
 
 

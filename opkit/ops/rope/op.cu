@@ -21,7 +21,7 @@ __device__ void turn(View<const T, 4> x, AnyView<4> cos, AnyView<4> sin, View<T,
                      int64 half, int64 width, Real sign) {
   for (int64 pair = threadIdx.x * V; pair < half; pair += blockDim.x * V) {
     const int64 first = Interleaved ? 2 * pair : pair, second = first + (Interleaved ? V : half);
-    const Pack<T, V> in[] = {Pack<T, V>::load(&x(i, j, k, first)), Pack<T, V>::load(&x(i, j, k, second))};
+    const Pack<T, V> in[] = {Pack<T, V>::load_once(&x(i, j, k, first)), Pack<T, V>::load_once(&x(i, j, k, second))};
     const Pack<Real, V> c = angles<V>(cos, i, j, k, pair), s = angles<V>(sin, i, j, k, pair);
     Real turned[2 * V];
 #pragma unroll
@@ -39,8 +39,9 @@ __device__ void turn(View<const T, 4> x, AnyView<4> cos, AnyView<4> sin, View<T,
 }
 
 // Backward turns the gradient the other way.
-OPKIT_KERNEL(rope_turn, 256)(View<const T, 4> x, AnyView<4> cos, AnyView<4> sin, View<T, 4> out, int64 rows, int64 middle,
-                             int64 inner, int64 half, int64 width, int interleaved, Real sign) {
+OPKIT_KERNEL(rope_turn, 256, sizeof(T) == 2 ? 5 : 1)
+(View<const T, 4> x, AnyView<4> cos, AnyView<4> sin, View<T, 4> out, int64 rows, int64 middle,
+ int64 inner, int64 half, int64 width, int interleaved, Real sign) {
   constexpr int V = variant::packed ? opkit::pack_size<T> : 1;
   const int64 row = int64(blockIdx.x) * blockDim.y + threadIdx.y;
   if (row >= rows) return;

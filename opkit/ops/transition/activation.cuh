@@ -9,9 +9,14 @@ using namespace opkit;
 using config::Real;
 using config::Storage;
 
-OPKIT_INLINE Real activation(bool gated, Real up, Real gate) { return gated ? silu(gate) * up : maximum(up, Real(0)); }
-OPKIT_INLINE Real up_slope(bool gated, Real up, Real gate) { return gated ? silu(gate) : Real(up > 0); }
-OPKIT_INLINE Real gate_slope(Real up, Real gate) { return silu_slope(gate) * up; }
+struct Activation {
+  bool gated;
+  Real up, gate, sigmoid_of_gate;
+
+  OPKIT_INLINE Real value() const { return gated ? up_slope() * up : maximum(up, Real(0)); }
+  OPKIT_INLINE Real up_slope() const { return gated ? gate * sigmoid_of_gate : Real(up > 0); }
+  OPKIT_INLINE Real gate_slope() const { return sigmoid_of_gate * (1 + gate * (1 - sigmoid_of_gate)) * up; }
+};
 
 OPKIT_INLINE Real value_or(const AnyView<1>& vector, int index, Real absent) {
   return vector ? vector.load(index) : absent;

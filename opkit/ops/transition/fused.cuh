@@ -5,8 +5,10 @@
 // each with 32 rows of up_weight and then the 32 of gate_weight that belong to them.
 #pragma once
 
+#include <opkit/fragments.cuh>
+#include <opkit/weight_stream.cuh>
+
 #include "activation.cuh"
-#include "stream.cuh"
 
 namespace transition {
 
@@ -14,7 +16,11 @@ using namespace opkit::fragments;
 using variant::gated;
 using variant::width;
 
-constexpr int pieces_of_64 = 2 + gated;
+using Operand = select_type<same_type<Storage, half>, half, bfloat16>;
+
+constexpr int pieces_of_64 = 2 + gated, piece_size = 64 * width;
+template <int Groups> using Stream = WeightStream<Operand, piece_size, variant::stages, Groups>;
+using ForwardStream = Stream<variant::groups>;
 enum Vector { norm_weight_at = 0, norm_bias_at = width, out_bias_at = 2 * width, up_bias_at = 3 * width };
 
 OPKIT_INLINE Pack<float, 8> own_values(const float* vectors, int first) {
@@ -27,63 +33,80 @@ struct Tokens {
 
   OPKIT_INLINE bool has(int half) const { return first + 8 * half < rows; }
 
-  template <int Width, class T> OPKIT_INLINE Packed<T, Width> load(const T* matrix, int column = 0) const {
+  template <int Width, class T> OPKIT_INLINE Packed<T, Width> load(const T* matrix, int pitch, int column = 0) const {
     Packed<T, Width> values;
-    unrolled<2>([&](int half) { values.load(half, matrix + (first + 8 * half) * width + column, has(half)); });
+    unrolled<2>([&](int half) { values.load(half, matrix + (first + 8 * half) * pitch + column, has(half)); });
     return values;
   }
 
-  // 32 channels, from `value(half, k)`.
-  template <class T, class Value> OPKIT_INLINE void store(T* matrix, int pitch, int column, Value value) const {
+  template <class T, int Width> OPKIT_INLINE void store(const Packed<T, Width>& values, T* matrix, int pitch) const {
     unrolled<2>([&](int half) {
-      Packed<T, 32> values;
-      values.fill(0, half, [&](int k) { return value(half, k); });
-      if (has(half)) values.store(half, matrix + (first + 8 * half) * pitch + column);
+      if (has(half)) values.store(half, matrix + (first + 8 * half) * pitch);
     });
   }
 };
 
+// 32 channels, from `value(half, k)`.
+template <class T, class Value> OPKIT_INLINE Packed<T, 32> run_of(Value value) {
+  Packed<T, 32> values;
+  unrolled<2>([&](int half) { values.fill(0, half, [&](int k) { return value(half, k); }); });
+  return values;
+}
+
 // Calls `work(stream, tokens)` for each of the block's tiles.
-template <class Work> OPKIT_INLINE void each_tile(const Operand* weights, int64 rows, int hidden, Work work) {
-  const unsigned tiles = (rows - 1) / (64 * groups) + 1, own = (tiles - 1 - blockIdx.x) / gridDim.x + 1;
+template <int Groups, class Work>
+OPKIT_INLINE void each_tile(const Operand* weights, int64 rows, int hidden, Work work) {
+  const unsigned tiles = (rows - 1) / (64 * Groups) + 1, own = (tiles - 1 - blockIdx.x) / gridDim.x + 1;
   const unsigned pieces = hidden / 64 * pieces_of_64;
-  Stream::run({weights, pieces, own * pieces}, [&](Stream& stream) {
+  Stream<Groups>::run({weights, pieces, own * pieces}, [&](Stream<Groups>& stream) {
     for (unsigned tile = blockIdx.x; tile < tiles; tile += gridDim.x)
-      work(stream, Tokens{(int64(tile) * groups + group_index()) * 64 + lane_token(0), rows});
+      work(stream, Tokens{(int64(tile) * Groups + group_index()) * 64 + lane_token(0), rows});
   });
 }
 
 template <bool RowsAreDepths = false, int Width, int Depth>
-OPKIT_INLINE void multiply(Stream& stream, Sums<Width>& sums, const Packed<Operand, Depth>& a, bool adds = false) {
-  sums.template start<RowsAreDepths>(a, stream.take(), adds);
+OPKIT_INLINE void multiply(Sums<Width>& sums, const Packed<Operand, Depth>& a, WideTile<Operand> piece, bool adds) {
+  sums.template start<RowsAreDepths>(a, piece, adds);
   sums.finish();
-  stream.release();
 }
 
-// Calls `use(run, up, gate)` for both halves of 64 hidden channels, with functions of (half, k).
-template <class Use>
-OPKIT_INLINE void project(Stream& stream, const Packed<Operand, width>& y, const float* up_bias, Use use) {
+// The projections of one piece: those of 32 hidden channels with a gate, and else of 64.
+struct Projected {
+  static constexpr int runs = gated ? 1 : 2;
   Sums<64> both;
-  unrolled<2>([&](int run) {
-    if (gated || run == 0) multiply(stream, both, y);
-    const auto bias = own_values(up_bias, 32 * run);
-    use(
-        run, [&](int half, int k) { return both(gated ? 0 : run, half, k) + bias[k]; },
-        [&](int half, int k) { return both(1, half, k); });
-  });
-}
+  const float* up_bias;
+
+  OPKIT_INLINE explicit Projected(const float* up_bias) : up_bias(up_bias) {}
+  OPKIT_INLINE float up(int run, int half, int k) const { return both(run, half, k) + own_values(up_bias, 32 * run)[k]; }
+  OPKIT_INLINE float gate(int half, int k) const { return both(1, half, k); }
+  OPKIT_INLINE Activation at(int run, int half, int k) const {
+    // The result is rounded to 16 bits, which hides the error of the short form.
+    return {gated, up(run, half, k), gate(half, k), fast_reciprocal(1 + fast_exp(-gate(half, k)))};
+  }
+};
+
+// The mean and the scale of one of a lane's two tokens.
+struct Norm {
+  float mean, scale;
+
+  OPKIT_INLINE Norm(const Packed<Storage, width>& x, int half, float eps) {
+    mean = mean_of<width>([&](int run, int k) { return x(run, half, k); });
+    mean += mean_of<width>([&](int run, int k) { return x(run, half, k) - mean; });
+    const auto centred = [&](int run, int k) { return x(run, half, k) - mean; };
+    scale = rsqrtf(mean_of<width>([&](int run, int k) { return centred(run, k) * centred(run, k); }) + eps);
+  }
+
+  OPKIT_INLINE float operator()(float value) const { return (value - mean) * scale; }
+};
 
 OPKIT_INLINE Packed<Operand, width> normalized(const Packed<Storage, width>& x, const float* vectors, float eps) {
   Packed<Operand, width> y;
   unrolled<2>([&](int half) {
-    const float rough = mean_of<width>([&](int run, int k) { return x(run, half, k); });
-    const float mean = rough + mean_of<width>([&](int run, int k) { return x(run, half, k) - rough; });
-    const auto centred = [&](int run, int k) { return x(run, half, k) - mean; };
-    const float scale = rsqrtf(mean_of<width>([&](int run, int k) { return centred(run, k) * centred(run, k); }) + eps);
+    const Norm norm(x, half, eps);
     unrolled<width / 32>([&](int run) {
       const auto weight = own_values(vectors, norm_weight_at + 32 * run);
       const auto bias = own_values(vectors, norm_bias_at + 32 * run);
-      y.fill(run, half, [&](int k) { return centred(run, k) * scale * weight[k] + bias[k]; });
+      y.fill(run, half, [&](int k) { return norm(x(run, half, k)) * weight[k] + bias[k]; });
     });
   });
   return y;
@@ -109,52 +132,29 @@ OPKIT_KERNEL(transition_arrange)
   }
 }
 
-OPKIT_KERNEL(transition_forward, threads, 1)
+OPKIT_KERNEL(transition_forward, ForwardStream::threads, 1)
 (const Operand* weights, const float* vectors, int64 rows, int hidden, const Storage* x, Storage* out, float eps,
  int residual) {
-  each_tile(weights, rows, hidden, [&](Stream& stream, Tokens tokens) {
-    const auto y = normalized(tokens.load<width>(x), vectors, eps);
+  each_tile<variant::groups>(weights, rows, hidden, [&](ForwardStream& stream, Tokens tokens) {
+    const auto y = normalized(tokens.load<width>(x, width), vectors, eps);
     Sums<width> total{};
     for (int first = 0; first < hidden; first += 64) {
       Packed<Operand, 64> activations;
-      project(stream, y, vectors + up_bias_at + first, [&](int run, auto up, auto gate) {
-        unrolled<2>([&](int half) {
-          activations.fill(run, half, [&](int k) { return activation(gated, up(half, k), gate(half, k)); });
+      unrolled<1 + gated>([&](int part) {
+        Projected projected(vectors + up_bias_at + first + 32 * part);
+        multiply(projected.both, y, stream.take(), false), stream.release();
+        unrolled<2 * Projected::runs>([&](int i) {
+          activations.fill(part + i / 2, i % 2, [&](int k) { return projected.at(i / 2, i % 2, k).value(); });
         });
       });
-      multiply(stream, total, activations, true);
+      multiply(total, activations, stream.take(), true), stream.release();
     }
     unrolled<width / 32>([&](int run) {
       const auto bias = own_values(vectors, out_bias_at + 32 * run);
-      const auto kept = residual ? tokens.load<32>(x, 32 * run) : Packed<Storage, 32>{};  // again, to save registers
-      tokens.store(out, width, 32 * run,
-                   [&](int half, int k) { return total(run, half, k) + bias[k] + kept(0, half, k); });
+      const auto kept = residual ? tokens.load<32>(x, width, 32 * run) : Packed<Storage, 32>{};  // again, for registers
+      const auto value = [&](int half, int k) { return total(run, half, k) + bias[k] + kept(0, half, k); };
+      tokens.store(run_of<Storage>(value), out + 32 * run, width);
     });
-  });
-}
-
-// Works out the activations again. cuBLAS takes them, and the projections' gradients, from here.
-OPKIT_KERNEL(transition_hidden_backward, threads, 1)
-(const Operand* weights, const float* vectors, int64 rows, int hidden, const Operand* y, const Operand* grad,
- Operand* activations, Operand* grad_projected) {
-  each_tile(weights, rows, hidden, [&](Stream& stream, Tokens tokens) {
-    const auto own_y = tokens.load<width>(y), own_grad = tokens.load<width>(grad);
-    for (int first = 0; first < hidden; first += 64) {
-      Sums<64> grad_hidden;
-      multiply<true>(stream, grad_hidden, own_grad);
-      project(stream, own_y, vectors + up_bias_at + first, [&](int run, auto up, auto gate) {
-        const int column = first + 32 * run, pitch = (1 + gated) * hidden;
-        tokens.store(activations, hidden, column,
-                     [&](int half, int k) { return activation(gated, up(half, k), gate(half, k)); });
-        tokens.store(grad_projected, pitch, column, [&](int half, int k) {
-          return grad_hidden(run, half, k) * up_slope(gated, up(half, k), gate(half, k));
-        });
-        if (gated)
-          tokens.store(grad_projected, pitch, hidden + column, [&](int half, int k) {
-            return grad_hidden(run, half, k) * gate_slope(up(half, k), gate(half, k));
-          });
-      });
-    }
   });
 }
 

@@ -1,4 +1,4 @@
-"""The launches of fused.cuh. Its sizes follow from registers and shared memory, and have not been tuned on a GPU."""
+"""The launches of fused.cuh and fused_backward.cuh. Their sizes follow from registers and shared memory."""
 
 import itertools
 from dataclasses import dataclass
@@ -13,13 +13,18 @@ from opkit.core.custom import Call, Gpu, Variant, any_view, float32, int32, int6
 WIDTHS = 64, 128, 256
 TILE = 64  # a warpgroup's tokens, and the hidden channels that it takes at once
 
+BACKWARD_GROUPS = 2
+WIDEST_IN_ONE_KERNEL = 128  # of backward
+
 _PARAMETERS = {name: any_view(1) for name in ("norm_weight", "norm_bias", "out_bias", "up_bias")}
 _PARAMETERS |= {name: any_view(2) for name in ("up_weight", "gate_weight", "out_weight")}
 _STREAMED = {**pointers("weights vectors"), "rows": int64, "hidden": int32}
+_BACKWARD = {**_STREAMED, **pointers("x residual grad_x norm_sums grad_projected"), "eps": float32}
 KERNELS = {
     "transition_arrange": {**_PARAMETERS, **pointers("weights vectors"), "hidden": int32, "out_first": int32},
     "transition_forward": {**_STREAMED, "x": pointer, "out": pointer, "eps": float32, "residual": int32},
-    "transition_hidden_backward": {**_STREAMED, **pointers("y grad activations grad_projected")},
+    "transition_hidden_backward": {**_BACKWARD, **pointers("grad y activations")},
+    "transition_norm_backward": _BACKWARD,
 }
 
 
@@ -39,7 +44,7 @@ class Form:
 
     @property
     def groups(self) -> int:
-        """The warpgroups that multiply. On Hopper one more loads for them."""
+        """The warpgroups that multiply in forward. On Hopper one more loads for them."""
         return 3 if self.hopper and self.width <= 128 else 2
 
     @property
@@ -50,7 +55,7 @@ class Form:
         return Variant(
             self.name,
             {"fused": True, "groups": self.groups, "stages": self.stages, **vars(self)},
-            list(KERNELS),
+            list(KERNELS)[: 3 + (self.width > WIDEST_IN_ONE_KERNEL)],
             min_arch=90 if self.hopper else 80,
             exact_arch="90a" if self.hopper else None,
             in_default_build=dtype == torch.bfloat16 and self.width == 128 and self.gated,
@@ -74,6 +79,7 @@ class Fused:
 
     def __init__(self, gpu: Gpu, t: Call, form: Form, backward: bool) -> None:
         self._gpu, self._form, self._hidden = gpu, form, t.sizes.H
+        self._groups = BACKWARD_GROUPS if backward else form.groups
         weights = gpu.scratch((2 + form.gated) * form.width * self._hidden, _operand(gpu.dtype))
         self._arranged = weights, gpu.scratch(3 * form.width + self._hidden, torch.float32)
         arguments = *(getattr(t, name) for name in _PARAMETERS), *self._arranged, self._hidden, int(backward)
@@ -84,8 +90,8 @@ class Fused:
         gpu, form, rows = self._gpu, self._form, len(first)
         gpu.launch(
             symbol,
-            min(ceil_div(rows, form.groups * TILE), gpu.limits.multiprocessors),
-            128 * (form.groups + form.hopper),
+            min(ceil_div(rows, self._groups * TILE), gpu.limits.multiprocessors),
+            128 * (self._groups + form.hopper),
             *(*self._arranged, rows, self._hidden, first, *others),
             shared=form.stages * TILE * form.width * 2,
             variant=form.name,

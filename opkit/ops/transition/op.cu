@@ -1,5 +1,5 @@
 #if OPKIT_VARIANT_fused
-#include "fused.cuh"
+#include "fused_backward.cuh"
 #else
 #include "staged.cuh"
 #endif

@@ -46,7 +46,7 @@ OPKIT_KERNEL(transition_normalize)
   row.each([&](int c) { y.store(normed(c) * value_or(weight, c, 1) + value_or(bias, c, 0), row.index, c); });
 }
 
-// Stores each activation, and then calls `use(row, column, up, gate)`.
+// Stores each activation, and then calls `use(row, column, activation)`.
 template <class Use>
 OPKIT_INLINE void activate(int64 rows, int hidden, const View<const Real, 2>& projected, const AnyView<1>& bias,
                            const AnyView<2>& activations, bool gated, Use use) {
@@ -54,23 +54,24 @@ OPKIT_INLINE void activate(int64 rows, int hidden, const View<const Real, 2>& pr
   if (row.index >= rows) return;
   row.each([&](int h) {
     const Real up = projected(row.index, h) + value_or(bias, h, 0), gate = gated ? projected(row.index, hidden + h) : 0;
-    activations.store(activation(gated, up, gate), row.index, h);
-    use(row.index, h, up, gate);
+    const Activation activation{gated, up, gate, sigmoid(gate)};
+    activations.store(activation.value(), row.index, h);
+    use(row.index, h, activation);
   });
 }
 
 OPKIT_KERNEL(transition_activate)
 (int64 rows, int hidden, View<const Real, 2> projected, AnyView<1> bias, AnyView<2> activations, int gated) {
-  activate(rows, hidden, projected, bias, activations, gated, [](int64, int, Real, Real) {});
+  activate(rows, hidden, projected, bias, activations, gated, [](int64, int, Activation) {});
 }
 
 OPKIT_KERNEL(transition_activate_backward)
 (int64 rows, int hidden, View<const Real, 2> projected, AnyView<1> bias, AnyView<2> activations, int gated,
  const Real* grad_hidden, AnyView<2> grad_projected) {
-  activate(rows, hidden, projected, bias, activations, gated, [&](int64 row, int h, Real up, Real gate) {
+  activate(rows, hidden, projected, bias, activations, gated, [&](int64 row, int h, Activation activation) {
     const Real grad = grad_hidden[row * hidden + h];
-    grad_projected.store(grad * up_slope(gated, up, gate), row, h);
-    if (gated) grad_projected.store(grad * gate_slope(up, gate), row, hidden + h);
+    grad_projected.store(grad * activation.up_slope(), row, h);
+    if (gated) grad_projected.store(grad * activation.gate_slope(), row, hidden + h);
   });
 }
 
