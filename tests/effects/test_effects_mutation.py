@@ -58,6 +58,16 @@ def test_an_earlier_call_of_the_same_layout_skips_no_check(sample):
         sample("averaged")(x, x, torch.tensor(0.5))
 
 
+def test_an_earlier_call_with_the_same_lists_skips_no_check(sample):
+    x, y, mean = torch.ones(3, 4).unbind()
+    sample("averaged")([mean, x], [y, y], 0.5)
+    with torch.inference_mode():
+        inferred = torch.zeros(4)
+    for other, message in ((mean, "shares memory"), (inferred, "inference"), (x.clone().requires_grad_(), "gradient")):
+        with pytest.raises(InputError, match=message):
+            sample("averaged")([mean, other], [y, y], 0.5)
+
+
 def test_bad_lists_are_named(sample):
     x, y = torch.zeros(3), torch.ones(3)
     with pytest.raises(InputError, match="equally long, but mean has 1, x has 2"):

@@ -150,6 +150,31 @@ def test_masks(shape):
         assert fused(torch.ones(3, 4, dtype=torch.bfloat16), torch.rand(shape) > 0.5).dtype == torch.bfloat16
 
 
+def test_a_residual_gets_the_incoming_gradient_itself(device):
+    x, scale, shift = (torch.randn(3, 8, device=device, requires_grad=True) for _ in range(3))
+    grad = torch.randn(3, 8, device=device)
+    assert torch.autograd.grad(adaptive_norm(x, scale, shift), (x, shift), grad)[1].data_ptr() == grad.data_ptr()
+    narrow = shift[:1].detach().requires_grad_()
+    assert_close(torch.autograd.grad(adaptive_norm(x, scale, narrow), narrow, grad)[0], grad.sum(0, keepdim=True))
+
+
+def test_only_a_forgiving_division_is_shortened():
+    assert "stored_quotient(x, y)" in opkit.fuse(lambda x, y: x / y + 1).source
+    assert "floor(x / y)" in opkit.fuse(lambda x, y: (x / y).floor()).source
+
+
+def test_short_waves_round_as_the_exact_ones(kernel_device):
+    x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)  # every value
+    found = opkit.fuse(lambda x: (x.sin(), x.cos()))(x.to(kernel_device))
+    assert_close(
+        [t.cpu() for t in found],
+        [x.double().sin().bfloat16(), x.double().cos().bfloat16()],
+        rtol=0,
+        atol=0,
+        equal_nan=True,
+    )
+
+
 def test_numbers_build_no_new_kernel():
     fused, (x,) = opkit.fuse(snake.__wrapped__), drawn([(5,)])
     for alpha in (1, 0.3, -7.0):

@@ -39,13 +39,12 @@ __device__ void turn(View<const T, 4> x, AnyView<4> cos, AnyView<4> sin, View<T,
 }
 
 // Backward turns the gradient the other way.
-OPKIT_KERNEL(rope_turn, 256, sizeof(T) == 2 ? 5 : 1)
-(View<const T, 4> x, AnyView<4> cos, AnyView<4> sin, View<T, 4> out, int64 rows, int64 middle,
- int64 inner, int64 half, int64 width, int interleaved, Real sign) {
+OPKIT_KERNEL(rope_turn, 256)(View<const T, 4> x, AnyView<4> cos, AnyView<4> sin, View<T, 4> out, int64 rows, int64 middle,
+                             int64 inner, int64 half, int64 width, int interleaved, Real sign) {
   constexpr int V = variant::packed ? opkit::pack_size<T> : 1;
   const int64 row = int64(blockIdx.x) * blockDim.y + threadIdx.y;
   if (row >= rows) return;
-  const int64 k = row % inner, j = row / inner % middle, i = row / inner / middle;
+  const int64 outer = row / inner, i = outer / middle, k = row - outer * inner, j = outer - i * middle;
   if (interleaved) turn<V, true>(x, cos, sin, out, i, j, k, half, width, sign);
   else turn<V, false>(x, cos, sin, out, i, j, k, half, width, sign);
 }

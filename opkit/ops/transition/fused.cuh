@@ -85,28 +85,29 @@ struct Projected {
   }
 };
 
-// The mean and the scale of one of a lane's two tokens.
+// The means and the scales of a lane's two tokens.
 struct Norm {
-  float mean, scale;
+  float mean[2], scale[2];
 
-  OPKIT_INLINE Norm(const Packed<Storage, width>& x, int half, float eps) {
-    mean = mean_of<width>([&](int run, int k) { return x(run, half, k); });
-    mean += mean_of<width>([&](int run, int k) { return x(run, half, k) - mean; });
-    const auto centred = [&](int run, int k) { return x(run, half, k) - mean; };
-    scale = rsqrtf(mean_of<width>([&](int run, int k) { return centred(run, k) * centred(run, k); }) + eps);
+  OPKIT_INLINE Norm(const Packed<Storage, width>& x, float eps) {
+    unrolled<2>([&](int half) {
+      const float rough = mean_of<width>([&](int run, int k) { return x(run, half, k); });
+      mean[half] = rough + mean_of<width>([&](int run, int k) { return x(run, half, k) - rough; });
+      const auto centred = [&](int run, int k) { return x(run, half, k) - mean[half]; };
+      scale[half] = rsqrtf(mean_of<width>([&](int run, int k) { return centred(run, k) * centred(run, k); }) + eps);
+    });
   }
 
-  OPKIT_INLINE float operator()(float value) const { return (value - mean) * scale; }
+  OPKIT_INLINE float operator()(float value, int half) const { return (value - mean[half]) * scale[half]; }
 };
 
-OPKIT_INLINE Packed<Operand, width> normalized(const Packed<Storage, width>& x, const float* vectors, float eps) {
+OPKIT_INLINE Packed<Operand, width> normalized(const Packed<Storage, width>& x, Norm norm, const float* vectors) {
   Packed<Operand, width> y;
   unrolled<2>([&](int half) {
-    const Norm norm(x, half, eps);
     unrolled<width / 32>([&](int run) {
       const auto weight = own_values(vectors, norm_weight_at + 32 * run);
       const auto bias = own_values(vectors, norm_bias_at + 32 * run);
-      y.fill(run, half, [&](int k) { return norm(x(run, half, k)) * weight[k] + bias[k]; });
+      y.fill(run, half, [&](int k) { return norm(x(run, half, k), half) * weight[k] + bias[k]; });
     });
   });
   return y;
@@ -136,7 +137,8 @@ OPKIT_KERNEL(transition_forward, ForwardStream::threads, 1)
 (const Operand* weights, const float* vectors, int64 rows, int hidden, const Storage* x, Storage* out, float eps,
  int residual) {
   each_tile<variant::groups>(weights, rows, hidden, [&](ForwardStream& stream, Tokens tokens) {
-    const auto y = normalized(tokens.load<width>(x, width), vectors, eps);
+    const auto own_x = tokens.load<width>(x, width);
+    const auto y = normalized(own_x, Norm(own_x, eps), vectors);
     Sums<width> total{};
     for (int first = 0; first < hidden; first += 64) {
       Packed<Operand, 64> activations;

@@ -19,29 +19,38 @@ OPKIT_INLINE float over_tokens(float value) {
 }
 
 // Each warp has its own row of `norm_sums`, with the weight's sums and then the bias's, so their order is fixed.
-OPKIT_INLINE void norm_backward(const Sums<width>& grad_y, Tokens tokens, const float* vectors, const Storage* x,
-                                const Storage* residual, Storage* grad_x, float* norm_sums, float eps) {
-  const auto own_x = tokens.load<width>(x, width);
-  const Norm norms[] = {Norm(own_x, 0, eps), Norm(own_x, 1, eps)};
-  const auto normed = [&](int run, int half, int k) { return norms[half](own_x(run, half, k)); };
-  const auto scaled = [&](int run, int half, int k) {
-    return grad_y(run, half, k) * own_values(vectors, norm_weight_at + 32 * run)[k];
+OPKIT_INLINE void norm_backward(const Sums<width>& grad_y, Tokens tokens, Norm norm, const float* vectors,
+                                const Storage* x, const Storage* residual, Storage* grad_x, float* norm_sums) {
+  // Beside grad_y the registers hold only a run of x, so both passes read it again.
+  const auto each_run = [&](auto use) {
+    unrolled<width / 32>([&](int run) {
+      const auto own_x = tokens.load<32>(x, width, 32 * run);
+      const auto weight = own_values(vectors, norm_weight_at + 32 * run);
+      use(
+          run, [&](int half, int k) { return norm(own_x(0, half, k), half); },
+          [&](int half, int k) { return grad_y(run, half, k) * weight[k]; });
+    });
   };
-  float mean[2], along[2];
-  unrolled<2>([&](int half) {
-    mean[half] = mean_of<width>([&](int run, int k) { return scaled(run, half, k); });
-    along[half] = mean_of<width>([&](int run, int k) { return scaled(run, half, k) * normed(run, half, k); });
+  float mean[2] = {}, along[2] = {};
+  each_run([&](int, auto normed, auto scaled) {
+    unrolled<16>([&](int i) {
+      mean[i % 2] += scaled(i % 2, i / 2), along[i % 2] += scaled(i % 2, i / 2) * normed(i % 2, i / 2);
+    });
   });
+  unrolled<2>([&](int half) {
+    mean[half] = warp_sum<4>(mean[half]) / width, along[half] = warp_sum<4>(along[half]) / width;
+  });
+  __syncwarp();  // or the compiler keeps the first pass's values for the second
   float* const sums = norm_sums + (blockIdx.x * backward_groups * 4 + warp_index()) * 2 * width;
-  unrolled<width / 32>([&](int run) {
+  each_run([&](int run, auto normed, auto scaled) {
     const auto kept = residual ? tokens.load<32>(residual, width, 32 * run) : Packed<Storage, 32>{};
     const auto value = [&](int half, int k) {
-      return norms[half].scale * (scaled(run, half, k) - mean[half] - normed(run, half, k) * along[half]) + kept(0, half, k);
+      return norm.scale[half] * (scaled(half, k) - mean[half] - normed(half, k) * along[half]) + kept(0, half, k);
     };
     if (grad_x) tokens.store(run_of<Storage>(value), grad_x + 32 * run, width);
     float of_weight = 0, of_bias = 0;  // of the 8 lanes that share 8 channels, each keeps one
     unrolled<8>([&](int k) {
-      const auto term = [&](int half) { return tokens.has(half) ? grad_y(run, half, k) * normed(run, half, k) : 0; };
+      const auto term = [&](int half) { return tokens.has(half) ? grad_y(run, half, k) * normed(half, k) : 0; };
       const float weight = over_tokens(term(0) + term(1)), bias = over_tokens(grad_y(run, 0, k) + grad_y(run, 1, k));
       if (lane_index() / 4 == k) of_weight = weight, of_bias = bias;
     });
@@ -56,7 +65,9 @@ OPKIT_KERNEL(transition_hidden_backward, BackwardStream::threads, 1)
  Operand* activations) {
   each_tile<backward_groups>(weights, rows, hidden, [&](BackwardStream& stream, Tokens tokens) {
     const auto own_grad = tokens.load<width>(grad, width);
-    const auto own_y = normalized(tokens.load<width>(x, width), vectors, eps);
+    const auto own_x = tokens.load<width>(x, width);
+    const Norm norm(own_x, eps);
+    const auto own_y = normalized(own_x, norm, vectors);
     tokens.store(own_y, y, width);
     Sums<width> grad_y{};
     for (int first = 0; first < hidden; first += 64) {
@@ -81,7 +92,7 @@ OPKIT_KERNEL(transition_hidden_backward, BackwardStream::threads, 1)
         stream.release();
       });
     }
-    if constexpr (in_one_kernel) norm_backward(grad_y, tokens, vectors, x, residual, grad_x, norm_sums, eps);
+    if constexpr (in_one_kernel) norm_backward(grad_y, tokens, norm, vectors, x, residual, grad_x, norm_sums);
   });
 }
 
@@ -90,6 +101,7 @@ OPKIT_KERNEL(transition_norm_backward, BackwardStream::threads, 1)
  Storage* grad_x, float* norm_sums, const Operand* grad_projected, float eps) {
   if constexpr (!in_one_kernel) {
     each_tile<backward_groups>(weights, rows, hidden, [&](BackwardStream& stream, Tokens tokens) {
+      const Norm norm(tokens.load<width>(x, width), eps);
       const int pitch = (1 + gated) * hidden;
       Sums<width> grad_y{};
       for (int first = 0; first < hidden; first += 64) {
@@ -100,7 +112,7 @@ OPKIT_KERNEL(transition_norm_backward, BackwardStream::threads, 1)
           stream.release();
         });
       }
-      norm_backward(grad_y, tokens, vectors, x, residual, grad_x, norm_sums, eps);
+      norm_backward(grad_y, tokens, norm, vectors, x, residual, grad_x, norm_sums);
     });
   }
 }
