@@ -108,7 +108,7 @@ def test_a_surrogate_s_kernel_is_held_to_the_written_derivative(tmp_path, edit):
     (folder := write_op(tmp_path, "rounding")).joinpath("op.cu").write_text(
         open_folder(folder).op.source.generated["op.cu"]
     )
-    edit(folder / "op.cu", "cos(x)", "T(0)")
+    edit(folder / "op.cu", "opkit::stored_cos(x)", "T(0)")
     with pytest.raises(Failure, match="gradient of x"):
         check_named("backward", "emulator").run(
             open_folder(folder), "emulator", Effort(shrink=False), lambda text: None
