@@ -44,7 +44,7 @@ class Operands:
     def input(self, name: str) -> Tensor:
         """A view, unless the tokens are not whole, aligned packs of 16 bytes."""
         tensor = self.viewed(name)
-        if _in_packs(tensor):
+        if in_packs(tensor):
             return tensor
         padded = self._padded(tensor, zero=True)
         padded[..., : tensor.shape[-1]] = tensor
@@ -55,7 +55,7 @@ class Operands:
         if (result := getattr(self._t, name)) is None:
             return None
         tensor = self.viewed(name)
-        return tensor if tensor.data_ptr() == result.data_ptr() and _in_packs(tensor) else self._padded(result, False)
+        return tensor if tensor.data_ptr() == result.data_ptr() and in_packs(tensor) else self._padded(result, False)
 
     def finish(self, name: str, written: Tensor | None) -> None:
         result = getattr(self._t, name)
@@ -79,7 +79,7 @@ class Operands:
         return self._gpu.scratch(shape, like.dtype, zero)
 
 
-def _in_packs(tensor: Tensor) -> bool:
+def in_packs(tensor: Tensor) -> bool:
     steps = [stride for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
     whole = not any(count * tensor.itemsize % 16 for count in (tensor.shape[-1], *steps))
     return whole and tensor.stride(-1) == 1 and tensor.data_ptr() % 16 == 0

@@ -11,9 +11,11 @@ from opkit.core.custom import Variant
 
 WIDTHS = (8, 16, 32, 64, 128)
 PASSES = ("forward", "query_gradient", "key_gradients", "bias_gradient")
+HOPPER_PASSES = PASSES[:3]
 
 PADDING = 64  # a packed bias's rows are a multiple of this long
-TOKEN_VALUES = 3  # `token_values` in hopper_stream.cuh
+TOKEN_VALUES = 3  # `token_values` in hopper_loads.cuh
+_BARRIER_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -114,54 +116,81 @@ class Portable:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """One Hopper pass. Its block's warps each hold all of the block's rows."""
+    """One Hopper pass. A warpgroup holds 64 tokens of each of its rows."""
 
-    block: Block
-    parts: int  # of 32 streamed tokens, in a stage
+    token_groups: int  # warpgroups along the held tokens
+    row_groups: int
+    rows: int  # of one warpgroup
     stages: int
+    held_buffers: int = 1
+    held_in_registers: int = 0  # tensors
+    early: bool = False
+    experiment: int = 0
+
+    @property
+    def block(self) -> Block:
+        return Block(1, 4 * self.token_groups, self.row_groups * self.rows)
 
 
+# By the head width, and whether rows share the bias. Each has those of HOPPER_PASSES.
 HOPPER_PIPELINES = {
-    "forward": Pipeline(Block(1, 8, 3, 2), 1, 2),
-    "query_gradient": Pipeline(Block(1, 4, 3, 3), 2, 2),
-    "key_gradients": Pipeline(Block(1, 4, 2, 3), 2, 2),
+    (16, True): [Pipeline(3, 1, 4, 4), Pipeline(3, 1, 4, 4), Pipeline(3, 1, 4, 4)],
+    (32, True): [Pipeline(3, 1, 4, 4), Pipeline(3, 1, 3, 4), Pipeline(3, 1, 2, 4)],
+    (64, True): [Pipeline(3, 1, 2, 4), Pipeline(3, 1, 2, 3), Pipeline(3, 1, 1, 4)],
+    (128, True): [Pipeline(2, 1, 2, 3), Pipeline(2, 1, 2, 2), Pipeline(2, 1, 1, 4)],
+    (32, False): [Pipeline(2, 1, 1, 8, 2)] * 3,
+    (64, False): [Pipeline(2, 1, 1, 6, 2)] * 3,
+    (128, False): [Pipeline(2, 1, 1, 4)] * 3,
 }
 
 
 @dataclass(frozen=True)
 class Hopper:
-    """The compute_90a kernels: 16-bit types, the width 32, and one bias of tiles that the rows share."""
+    """The compute_90a kernels: 16-bit types, and one bias of tiles."""
 
-    key_bias: int  # 1 or 2 if that bias is one per key, else 0
+    key_bias: int = 0  # ignored: the same kernels serve with and without a bias for each key
+    width: int = 32
+    shared: bool = True  # the rows have the bias of tiles in common
+
+    def pipeline(self, name: str) -> Pipeline:
+        return HOPPER_PIPELINES[self.width, self.shared][HOPPER_PASSES.index(name)]
+
+    @property
+    def panel(self) -> int:
+        return min(self.width, 64)
 
     def _variant_name(self, name: str) -> str:
-        return f"hopper_{name}{f'_key{self.key_bias}' * bool(self.key_bias)}"
+        return f"hopper_{name}_d{self.width}{'_shared' * self.shared}"
+
+    def _shared_bytes(self, name: str) -> int:
+        """Enough for `Shared` in hopper_loads.cuh."""
+        pipeline, row_bytes = self.pipeline(name), 2 * self.width
+        block, held_tensors = pipeline.block, 1 if name == "forward" else 2
+        values = TOKEN_VALUES if name == "key_gradients" else 1
+        stage = 32 * (block.rows * (2 * row_bytes + 4 * values) + 4 * block.held)
+        held = held_tensors * block.rows * block.held * row_bytes
+        return pipeline.held_buffers * held + pipeline.stages * stage + 32 * self.panel + _BARRIER_BYTES
 
     def variants(self, op: str) -> list[Variant]:
-        common = {"hopper": True, "width": 32, "tf32": False, "step": 32, "key_bias": self.key_bias}
-        for name, pipeline in HOPPER_PIPELINES.items():
-            common |= pipeline.block.constants(name)
+        common = {"hopper": True, "width": self.width, "tf32": False, "step": 32}
         return [
             Variant(
                 self._variant_name(name),
-                common | {"parts": pipeline.parts, "stages": pipeline.stages},
-                _symbols(op, [name]),
+                common | vars(self.pipeline(name)) | {"shared_bytes": self._shared_bytes(name)},
+                _symbols(op, [f"hopper_{name}"]),
                 min_arch=90,
                 exact_arch="90a",
-                sizes={"D": 32, "E": 32},
+                in_default_build=self.width == 32,
+                sizes={"D": self.width, "E": self.width},
             )
-            for name, pipeline in HOPPER_PIPELINES.items()
+            for name in HOPPER_PASSES
         ]
 
-    def kernel(self, name: str, keys: int) -> Kernel:
-        pipeline = HOPPER_PIPELINES[name]
-        block, streamed = pipeline.block, 32 * pipeline.parts * pipeline.stages
-        of_row = 64 * (block.held * (1 if name == "forward" else 2) + 2 * streamed)
-        if name == "key_gradients":
-            of_row += 4 * TOKEN_VALUES * streamed
-        else:  # a float or a bit for each key
-            of_row += ceil_div(keys, PADDING) * PADDING * (32 if self.key_bias else 1) // 8
-        return Kernel(name, self._variant_name(name), block, 32 * block.warps, block.rows * of_row)
+    def kernel(self, name: str, keys: int = 0) -> Kernel:
+        """It is the same for any number of keys."""
+        pipeline = self.pipeline(name)
+        threads = 128 * (pipeline.token_groups * pipeline.row_groups + 1)  # one warpgroup loads
+        return Kernel(name, self._variant_name(name), pipeline.block, threads, self._shared_bytes(name))
 
 
 def _symbols(op: str, passes: tuple[str, ...] | list[str]) -> list[str]:
@@ -176,5 +205,5 @@ def variants(op: str, dtype: torch.dtype, *, key_biases: bool = True, in_rows: b
         if shared == Portable.can_share(dtype, width) or not (shared or in_rows)
     ]
     if dtype.itemsize == 2:
-        forms += map(Hopper, range(3 if key_biases else 1))
+        forms += [Hopper(width=width, shared=shared) for width, shared in HOPPER_PIPELINES if shared or not in_rows]
     return [variant for form in forms for variant in form.variants(op)]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from opkit.core import ceil_div
-from opkit.core.custom import Call, Gpu, any_view, int32, int64, pointer, real, view
+from opkit.core.custom import Boxes, Call, Gpu, any_view, int32, int64, pointer, real, tensor_map, view
 from opkit.errors import InputError
-from opkit.kernels.attention.operands import Operands
-from opkit.kernels.attention.shapes import PADDING, PASSES, TOKEN_VALUES, WIDTHS, Hopper, Kernel, Portable
+from opkit.kernels.attention.operands import Operands, in_packs
+from opkit.kernels.attention.shapes import HOPPER_PASSES, HOPPER_PIPELINES, PADDING, PASSES, TOKEN_VALUES, WIDTHS, Hopper, Kernel, Portable
 from opkit.kernels.products import tf32_allowed
 
 NONE, PER_KEY, TILES = range(3)  # `Bias` in problem.cuh
@@ -25,6 +25,8 @@ PARAMETERS = (
     | dict.fromkeys(("kind_1", "kind_2", "rows", "heads", "queries", "keys", "width", "v_width", "splits"), int32)
     | {"scale": real}
 )
+# The tensors that each Hopper kernel copies in boxes. Their maps and the number of jobs come before `PARAMETERS`.
+_BOXED = {name: ("grad_out", "q", "k", "v", "bias")[name == "forward" :] for name in HOPPER_PASSES}
 _PACKING = {"bias": any_view(5), "packed": pointer} | dict.fromkeys(("rows", "heads", "held", "streamed"), int32)
 
 _PACKING_THREADS = 256
@@ -32,7 +34,24 @@ _BIAS_WAVES = 4  # of blocks over the GPU: more even out the last one, and each 
 
 
 def kernels(op: str) -> dict[str, Any]:
-    return {f"{op}_pack_bias": _PACKING | {"count": int64}} | {f"{op}_{name}": PARAMETERS for name in PASSES}
+    found = {f"{op}_pack_bias": _PACKING | {"count": int64}} | {f"{op}_{name}": PARAMETERS for name in PASSES}
+    for name, boxed in _BOXED.items():
+        found[f"{op}_hopper_{name}"] = {f"{key}_boxes": tensor_map for key in boxed} | {"jobs": int32} | PARAMETERS
+    return found
+
+
+def _boxes(hopper: Hopper, name: str, key: str, tensor: Tensor) -> Boxes:
+    """A square of the bias, a warpgroup's part of a tensor that the pass holds, or one stage of one that it streams."""
+    pipeline = hopper.pipeline(name)
+    if key == "bias":
+        rows, tokens, columns = 1, 32, 32
+    elif (key in ("k", "v")) == (name == "key_gradients"):
+        rows, tokens, columns = pipeline.rows, 64, hopper.panel
+    else:
+        rows, tokens, columns = pipeline.block.rows, 32, hopper.panel
+    if any(stride % 8 for stride in tensor.stride()[:-1]):  # those of axes of the size 1, which a map checks too
+        tensor = tensor.as_strided(tensor.shape, [*(stride // 8 * 8 for stride in tensor.stride()[:-1]), 1])
+    return Boxes(tensor, (1, rows, 1, tokens, columns), 2 * columns)
 
 
 @dataclass(frozen=True)
@@ -85,24 +104,37 @@ class Attention:
         shared = shared and Portable.can_share(gpu.dtype, width)
         tf32 = gpu.dtype == torch.float32 and tf32_allowed()
         self._portable = Portable(gpu.dtype, width, shared, tf32)
-        self._hopper = None
-        if shared and width == 32 and gpu.dtype.itemsize == 2 and gpu.limits.arch == 90:
-            hopper = Hopper(self._kinds.index(PER_KEY) + 1 if PER_KEY in self._kinds else 0)
-            if all(hopper.kernel(name, self._keys).shared_bytes <= gpu.limits.shared_bytes for name in PASSES[:2]):
-                self._hopper = hopper
+        self._hopper = self._fitting_hopper(width, shared)
+
+    def _fitting_hopper(self, width: int, shared: bool) -> Hopper | None:
+        gpu, hopper = self._gpu, Hopper(width=width, shared=shared)
+        if gpu.limits.arch != 90 or gpu.dtype.itemsize != 2 or (width, shared) not in HOPPER_PIPELINES:
+            return None
+        if not self._keys or self._kinds.count(TILES) != 1 or not (shared or self._stored_bias() is not None):
+            return None
+        fits = all(hopper.kernel(name).shared_bytes <= gpu.limits.shared_bytes for name in HOPPER_PASSES)
+        return hopper if fits else None
+
+    def _stored_bias(self) -> Tensor | None:
+        """The one bias of tiles, if Hopper's kernels can read it as it is stored."""
+        values = self._biases[self._kinds.index(TILES)].values
+        values = values.expand(*self._operands.slices, self._queries, self._keys)
+        return values if values.dtype == self._gpu.dtype and in_packs(values) else None
 
     def _kernel(self, name: str) -> Kernel:
-        if self._hopper and name != "bias_gradient":
-            return self._hopper.kernel(name, self._keys)
+        if self._hopper and name in HOPPER_PASSES:
+            return self._hopper.kernel(name)
         return self._portable.kernel(name, self._kinds.count(TILES))
 
     def _prepared_biases(self, kernel: Kernel) -> dict[str, Tensor]:
-        return {
-            f"bias_{slot}": self._packed(bias.values, kernel).expand(*self._operands.slices, -1)
-            if bias.kind == TILES
-            else self._operands.per_key(bias.values, self._gpu.real)
-            for slot, bias in enumerate(self._biases, 1)
-        }
+        stored = self._stored_bias() if self._hopper and kernel.name in HOPPER_PASSES else None
+        prepared = {} if stored is None else {"bias": stored}
+        for slot, bias in enumerate(self._biases, 1):
+            if bias.kind == PER_KEY:
+                prepared[f"bias_{slot}"] = self._operands.per_key(bias.values, self._gpu.real)
+            elif stored is None:
+                prepared[f"bias_{slot}"] = self._packed(bias.values, kernel).expand(*self._operands.slices, -1)
+        return prepared
 
     def _packed_length(self, held: int, streamed: int) -> int:
         return ceil_div(held, 16) * 16 * ceil_div(streamed, PADDING) * PADDING
@@ -130,10 +162,16 @@ class Attention:
         arguments |= dict(zip(("kind_1", "kind_2"), (*self._kinds, NONE, NONE), strict=False))
         arguments |= {"rows": rows, "heads": heads, "queries": self._queries, "keys": self._keys, "splits": splits}
         arguments |= {"width": tensors["q"].shape[-1], "v_width": tensors["v"].shape[-1], "scale": self._t.scale}
+        name, blocks, leading = kernel.name, batches * heads * row_blocks * ceil_div(held, block.held), []
+        if self._hopper and name in _BOXED:  # its blocks stay, and take one job after another
+            arguments.setdefault("bias", arguments["k"])  # beside a packed bias, this map is not used
+            leading = [*(_boxes(self._hopper, name, key, arguments[key]) for key in _BOXED[name]), blocks]
+            name, blocks = f"hopper_{name}", min(blocks, self._gpu.limits.multiprocessors)
         self._gpu.launch(
-            f"{self._op}_{kernel.name}",
-            batches * heads * row_blocks * ceil_div(held, block.held),
+            f"{self._op}_{name}",
+            blocks,
             kernel.threads,
+            *leading,
             *map(arguments.get, PARAMETERS),
             shared=kernel.shared_bytes,
             variant=kernel.variant,
@@ -178,9 +216,11 @@ class Attention:
     ) -> dict[str, Tensor]:
         """Makes the gradients of q and of the biases of tiles, and returns what `key_gradients` needs of them."""
         gpu, operands, kernel = self._gpu, self._operands, self._kernel("query_gradient")
-        # Hopper's kernel can add a bias's gradient as it goes, with atomics, if that has the packed bias's slices.
-        atomic = bool(self._hopper and of_tiles) and not deterministic
+        whole = self._whole_gradient(of_tiles[0][1]) if of_tiles else None
+        # Else Hopper's kernel can add a shared bias's gradient with atomics, if that has the packed bias's slices.
+        atomic = bool(self._hopper and self._hopper.shared and of_tiles) and whole is None and not deterministic
         atomic = atomic and operands.slices_of(of_tiles[0][1]) == of_tiles[0][0].values.shape[:3]
+        of_tiles = of_tiles if whole is None else []
         kept = {}
         if self._hopper:
             length = ceil_div(self._queries, PADDING) * PADDING * TOKEN_VALUES
@@ -189,7 +229,7 @@ class Attention:
             kept["delta"] = gpu.scratch(tensors["top"].shape, gpu.real)
         tensors = tensors | kept | self._prepared_biases(kernel)
 
-        results = {"result": operands.output("grad_q")}
+        results = {"result": operands.output("grad_q"), "result_2": whole}
         if atomic:
             shape = (*operands.slices_of(of_tiles[0][1]), 1, self._packed_length(self._queries, self._keys))
             packed_sums = gpu.scratch(shape, gpu.real, zero=True)
@@ -199,6 +239,20 @@ class Attention:
         for _, gradient in of_tiles:
             operands.sum_into(gradient, self._unpacked(packed_sums) if atomic else self._tile_sums(tensors, gradient))
         return kept
+
+    def _whole_gradient(self, gradient: Tensor) -> Tensor | None:
+        """A view of a bias's gradient for Hopper's kernel to store, if one warpgroup has all the terms of a value."""
+        if not self._hopper or gradient.dtype != self._gpu.dtype or not gradient.is_contiguous():
+            return None
+        slices, rows = list(self._operands.slices), self._order[1]
+        if self._hopper.shared:
+            if slices[rows] > self._hopper.pipeline("query_gradient").rows:
+                return None
+            slices[rows] = 1
+        shape = (*slices, self._queries, self._keys)
+        if self._operands.slices_of(gradient) != shape[:3] or gradient.numel() != prod(shape):
+            return None
+        return gradient.view(shape) if in_packs(gradient.view(shape)) else None
 
     def _unpacked(self, packed: Tensor) -> Tensor:
         """[..., Q, K] from the order of `pack_bias` in problem.cuh."""
@@ -216,5 +270,7 @@ class Attention:
             room = _BIAS_WAVES * self._gpu.limits.multiprocessors * block.blocks
             sizes[rows] = min(max(room // (tiles * prod(sizes) // sizes[rows]), 1), sizes[rows])
         sums = self._gpu.scratch((*sizes, self._queries, self._keys), self._gpu.real)
+        if "bias" in tensors:  # Hopper's kernel read it as stored, and this one needs it packed
+            tensors = tensors | self._prepared_biases(kernel)
         self._launch(kernel, tensors | {"sums": sums}, order, splits=sizes[rows])
         return sums

@@ -1,219 +1,277 @@
-// The loop of the Hopper kernels: 16-bit types, heads of up to 32, and a bias of tiles that the rows share.
-// A warpgroup holds 64 tokens of each of Rows rows. So one load of the bias into registers serves all the rows, and
-// its gradient is summed over them there.
+// The loop of the Hopper kernels' working warpgroups, for 16-bit types and a bias of tiles that the rows share.
+// One load of the bias into registers serves all of a warpgroup's rows, and its gradient is summed over them there.
 #pragma once
 
-#include <opkit/attention/problem.cuh>
-#include <opkit/wgmma.cuh>
+#include <opkit/attention/hopper_loads.cuh>
 
 namespace opkit::attention::hopper {
 
 using Scores = Real[1][4][4];  // a warp's 16 x 32, in the form that `each` takes
-using Tile = SharedTile<T>;
-
-constexpr int parts = variant::parts, stage_tokens = 32 * parts;
-constexpr int token_values = 3;  // floats for each query that key_gradients streams: see `QueryValues`
-
-// Where a value for one of 32 tokens goes, so that the eight that a lane needs lie side by side.
-OPKIT_INLINE unsigned lane_order(unsigned token) { return token / 2 % 4 * 8 + token / 8 * 2 + token % 2; }
+using Weights = unsigned[2][4];
+using Tile = SharedTile<T, panel>;
 
 struct LaneValues {
   Pack<Real, 4> packs[2];
 
   OPKIT_INLINE explicit LaneValues(const Real* of_tokens) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) packs[i] = Pack<Real, 4>::load(of_tokens + lane_index() % 4 * 8 + 4 * i);
+    for (int i = 0; i < 2; ++i) packs[i] = Pack<Real, 4>::load(of_tokens + int(lane_index() % 4 * 8) + 4 * i);
   }
   OPKIT_INLINE Real operator()(int n, int i) const { return packs[n / 2][n % 2 * 2 + i % 2]; }
 };
 
-OPKIT_INLINE void round_weights(unsigned (&rounded)[2][4], const Scores& weights) {
+OPKIT_INLINE void round_weights(Weights& rounded, const Scores& weights) {
 #pragma unroll
   for (int i = 0; i < 8; ++i)
     rounded[i / 4][i % 4] = narrow_pair<T>(weights[0][i / 2][i % 2 * 2], weights[0][i / 2][i % 2 * 2 + 1]);
-  pin(rounded);
 }
 
-OPKIT_INLINE Real logit(Real product, Real scale, Real tile_bias, Real key_bias) {
-  if constexpr (variant::key_bias == 0) return fma(product, scale, tile_bias);
-  else
-    return variant::key_bias == 1 ? fma(product, scale, key_bias) + tile_bias
-                                  : fma(product, scale, tile_bias) + key_bias;
+// What a kernel is given for one row and one stage.
+struct Item {
+  int r, token;
+  Tile streamed[2];
+  const Real* values;
+  unsigned kept;  // a bit for each key, where keys are streamed
+  const Scores& bias;
+
+  // The biases are added in their order. key_bias(n, i) is the one that each key has, if there is one.
+  template <class P, class KeyBias>
+  OPKIT_INLINE void to_logits(const P& p, Scores& logits, const Scores& products, KeyBias key_bias) const {
+    const auto fill = [&](auto logit) {
+      each(logits, [&](Real& s, int, int n, int i) { s = logit(products[0][n][i], bias[0][n][i], key_bias(n, i)); });
+    };
+    if (p.kind(0) == per_key) fill([&](Real s, Real tile, Real key) { return fma(s, p.scale, key) + tile; });
+    else if (p.kind(1) == per_key) fill([&](Real s, Real tile, Real key) { return fma(s, p.scale, tile) + key; });
+    else fill([&](Real s, Real tile, Real) { return fma(s, p.scale, tile); });
+  }
+
+  // For products whose columns are keys.
+  template <class P> OPKIT_INLINE void to_logits(const P& p, Scores& logits, const Scores& products) const {
+    to_logits(p, logits, products, [&](int n, int i) { return LaneValues(values)(n, i); });
+  }
+
+  // Starts sums += weights x a streamed tile. With `ones`, the sums end in the weights' totals.
+  template <int N>
+  OPKIT_INLINE void start_sums(Real (&sums)[N][4], const Weights& weights, int which, Tile ones = {}) const {
+    constexpr int before = (panels - 1) * panel / 8;
+    if constexpr (panels == 2) start_weighted(reinterpret_cast<Real (&)[panel / 8][4]>(sums), weights, streamed[which]);
+    start_weighted(reinterpret_cast<Real (&)[N - before][4]>(sums[before]), weights,
+                   streamed[which].down((panels - 1) * job_rows * step), ones);
+  }
+};
+
+// Without a branch, into which the compiler would move a copy of the address's arithmetic.
+template <class Word> OPKIT_INLINE void store_if(bool exists, void* address, Word word) {
+  static_assert(sizeof word == 4);
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }"
+               :
+               : "r"(int(exists)), "l"(address), "r"(reinterpret_cast<const unsigned&>(word)));
 }
 
-// Held is the number of tensors that a warpgroup holds. With Values, each streamed token brings `token_values` floats.
-template <class P, int Groups, int Rows, int Held, bool Values> class Stream {
+// A working warp's view of its block's current job.
+template <class S, class P> class Stream {
  public:
-  static constexpr int threads = 128 * Groups, items = parts * Rows;
   int first;  // the warp's first held token
 
-  OPKIT_INLINE Stream(const P& p, int held, int streamed)
-      : p_(p), held_(held), streamed_(streamed), warp_(warp_index()) {
-    const unsigned held_blocks = ceil_div(held, 64 * Groups), row_blocks = ceil_div(p.rows, Rows);
-    const unsigned outer = blockIdx.x / held_blocks, slices = outer / row_blocks;
-    slice_ = {int(slices / p.heads), int(outer % row_blocks * Rows), int(slices % p.heads)};
-    block_first_ = blockIdx.x % held_blocks * 64 * Groups;
-    first = block_first_ + 16 * warp_;
-    bias_offset_ = int64(min(first, held - 1) / 16) * packed_row(streamed) + 4 * lane_index();
+  OPKIT_INLINE explicit Stream(const P& p) : p_(p), warp_(warp_index()) {}
+
+  OPKIT_INLINE void take(const Job& job) {
+    job_ = job.of_group(group());
+    first = job_.token + warp_ % 4 * 16;
   }
 
-  // A row past the end repeats the last one, and has no tokens to store.
-  OPKIT_INLINE Slice slice(int r) const { return {slice_.batch, min(slice_.row + r, p_.rows - 1), slice_.head}; }
-  OPKIT_INLINE bool exists(int r) const { return slice_.row + r < p_.rows; }
-  OPKIT_INLINE int count(int r) const { return exists(r) ? held_ - first : 0; }
+  OPKIT_INLINE Slice slice(int r) const { return job_.slice(p_, r); }
+  OPKIT_INLINE bool exists(int r) const { return job_.start.row + r < p_.rows; }
+  OPKIT_INLINE int count(int r) const { return (S::held_tokens(p_) - first) * exists(r); }
 
-  // This lane's place in the packed bias, or in a tensor of its layout.
-  template <class V> OPKIT_INLINE Real* in_packed(const V& view) const { return slice_.in(view) + bias_offset_; }
+  // A lane has values of two held tokens, one in each half of the warp's 16.
+  OPKIT_INLINE int token(int half) const { return first + 8 * half + lane_index() / 4; }
+  OPKIT_INLINE bool exists(int r, int half) const { return 8 * half + int(lane_index() / 4) < count(r); }
 
-  OPKIT_INLINE void hold(int which, const Input& input, int width) const {
-#pragma unroll
-    for (int r = 0; r < Rows; ++r)
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = thread_row() + half * 32 * Groups;
-        copy_async(shared() + (which * Rows + r) * held_size + swizzled(row, thread_column()),
-                   slice(r).in(input, block_first_ + row) + thread_column(),
-                   block_first_ + row < held_ && thread_column() < width);
-      }
+  // Where a row's `token` lies in a view. A row past the end stands for the last one.
+  template <class V> OPKIT_INLINE auto* in(const V& view, int r, unsigned token) const {
+    int64 offset = 0;
+    const unsigned at[4] = {unsigned(job_.start.batch), unsigned(job_.start.row), unsigned(job_.start.head), token};
+    for (int axis = 0; axis < 4; ++axis) offset += at[axis] * view.strides[axis];
+    asm("" : "+l"(offset));  // or the compiler works it out again for each row
+    return view.data + offset + unsigned(min(r, p_.rows - 1 - job_.start.row)) * view.strides[1];
   }
 
-  OPKIT_INLINE Tile held_tile(int which, int r) const {
-    return Tile::at(shared()).down(64 * (warp_ / 4)).down((which * Rows + r) * 64 * Groups);
+  // The same for one of the lane's tokens, or the last that exists.
+  template <class V> OPKIT_INLINE auto* token_in(const V& view, int r, int half) const {
+    return in(view, r, min(token(half), S::held_tokens(p_) - 1));
   }
 
-  // Where keys are streamed: each row's mask as bits, and its per-key bias. Keys past the end count as kept, since
-  // the packed bias is -inf there.
-  OPKIT_INLINE void load_key_values() const {
-    const int words = padded() / 32;
-#pragma unroll 2
-    for (int word = warp_; word < words; word += 4 * Groups) {
-      const int key = 32 * word + lane_index();
-      KeyValues values[Rows];
+  // Stores the first `columns` of sums x factor(half).
+  template <int N, class Factor>
+  OPKIT_INLINE void store(const Output& view, int columns, int r, const Real (&sums)[N][4], Factor factor) const {
 #pragma unroll
-      for (int r = 0; r < Rows; ++r) values[r].load(p_, slice(r), key);
+    for (int half = 0; half < 2; ++half) {
+      T* const pairs = token_in(view, r, half) + lane_index() % 4 * 2;
+      const Real by = factor(half);
 #pragma unroll
-      for (int r = 0; r < Rows; ++r) {
-        const unsigned kept = values[r].kept_bits(p_);
-        if constexpr (variant::key_bias != 0)
-          key_area()[(word * Rows + r) * 32 + lane_order(lane_index())] = values[r].bias[variant::key_bias - 1];
-        else if (lane_index() == 0) key_area()[word * Rows + r] = __uint_as_float(kept);
-      }
+      for (int n = 0; n < width_steps; ++n)
+        store_if(exists(r, half) & (8 * n < columns), pairs + 8 * n,
+                 narrow_pair<T>(sums[n][2 * half] * by, sums[n][2 * half + 1] * by));
     }
   }
 
-  OPKIT_INLINE const Real* key_biases(int token, int r) const { return key_area() + (token / 32 * Rows + r) * 32; }
+  OPKIT_INLINE static Tile ones() { return origin().down(held_rows + stages * stage_rows); }
 
-  // What a kernel is given for one row and 32 streamed tokens.
-  struct Item {
-    int token;
-    Tile a, b;
-    const Real* values;
-    unsigned kept;  // a bit for each key, where keys are streamed
-  };
-
-  // Starts the first copies. Work between this and `run` hides their latency.
-  OPKIT_INLINE void open(const Input& a, int a_width, const Input& b, int b_width) {
-    a_ = &a, b_ = &b, a_width_ = a_width, b_width_ = b_width;
-#pragma unroll
-    for (int stage = 0; stage < stages - 1; ++stage) copy(stage * stage_tokens, stage);
-  }
-
-  // For each item, begin(item, r) starts the products that give its scores. Once they are done,
-  // finish(item, r, bias, bias_is_used) uses them and starts more. Other warpgroups fill the waits: a second set of
-  // scores, to overlap within one, costs more in registers than it gains.
-  template <class Begin, class Finish> OPKIT_INLINE void run(Begin begin, Finish finish) {
-    const Real* packed = in_packed(p_.bias(variant::key_bias == 1));
-    Pack<Real, 4> bias[4];
-    const auto load_bias = [&] {
-#pragma unroll
-      for (int n = 0; n < 4; ++n) bias[n] = Pack<Real, 4>::load(packed + n * piece);
-      packed += 4 * piece;
+  // Starts scores = one of the held tensors x the transpose of the streamed tile that goes with it.
+  template <int Which> OPKIT_INLINE void start_scores(Scores& scores, const Item& item) const {
+    const auto held = [&](int i) -> decltype(auto) {
+      if constexpr (Which < variant::held_in_registers) return (held_[Which * panels + i][item.r]);
+      else return origin().down(held_row()).down(((Which * panels + i) * rows + item.r) * 64);
     };
-    load_bias();
-    int stage = 0;
-#pragma unroll 1
-    for (int token = 0; token < streamed_; token += stage_tokens, stage = stage + 1 == stages ? 0 : stage + 1) {
-      wait_for_copies<stages - 2>();
-      fence_shared();
-      __syncthreads();
-      const T* const base = stage_at(stage);
-      unsigned kept[items] = {};
-#pragma unroll
-      for (int i = 0; i < (P::may_mask && !Values ? items : 0); ++i)
-        kept[i] = __float_as_uint(key_area()[token / 32 * Rows + i]);
-      const auto item = [&](int i) {
-        const int part = i / Rows, r = i % Rows;
-        const Tile a = Tile::at(base).down(r * stage_tokens + 32 * part);
-        return Item{token + 32 * part, a, a.down(Rows * stage_tokens),
-                    values_at(stage) + (r * parts + part) * 32 * token_values, kept[i]};
-      };
-#pragma unroll
-      for (int i = 0; i < items; ++i) {
-        fence_registers();
-        begin(item(i), i % Rows);
-        commit_products();
-        if (i == 0) copy(token + (stages - 1) * stage_tokens, stage == 0 ? stages - 1 : stage - 1);
-        wait_for_products();
-        finish(item(i), i % Rows, bias, [&] {
-          if (i % Rows == Rows - 1 && (i + 1 < items || token + stage_tokens < streamed_)) load_bias();
-        });
-        commit_products();
-      }
-      wait_for_products();
+    start_dots(scores[0], held(0), item.streamed[Which]);
+    if constexpr (panels == 2) start_dots<true>(scores[0], held(1), item.streamed[Which].down(job_rows * step));
+  }
+
+  // For each item, begin(item) starts the products that give its scores. Once they are done,
+  // finish(item, scores_are_used) uses them and starts more.
+  template <class Begin, class Weigh, class End> OPKIT_INLINE void run(Begin begin, Weigh weigh, End end) {
+    S& shared = S::get();
+    auto& held_ring = shared.held_rings[group()];
+    const int streamed = S::streamed_tokens(p_);
+    held_ring.wait(held_turn_);
+    if (job_.token >= S::held_tokens(p_) || !exists(0)) {  // the whole warpgroup is past an end
+      release(held_ring, held_turn_++);
+      for (int token = 0; token < streamed; token += step, ++turn_) shared.ring.wait(turn_), release(shared.ring, turn_);
+      return;
     }
+    load_held_rows();
+    if (all_in_registers) release(held_ring, held_turn_);
+
+    Scores bias;
+    unsigned kept[rows] = {};
+    const auto item = [&](unsigned turn, int token, int r) {
+      const unsigned at = shared.ring.stage(turn), row = group() / token_groups * rows;
+      const Tile a = origin().down(held_rows + at * stage_rows + row * step).down(r * step);
+      return Item{r, token, {a, a.down(panels * job_rows * step)}, shared.values[at][row + r], kept[r], bias};
+    };
+    const auto start = [&](const Item& next) { fence_registers(), begin(next), commit_products(); };
+    if constexpr (variant::early) shared.ring.wait(turn_), start(item(turn_, 0, 0)), wait_for_products();
+#pragma unroll 1
+    for (int token = 0; token < streamed; token += step, ++turn_) {
+      if constexpr (!variant::early) shared.ring.wait(turn_), start(item(turn_, token, 0));
+      load_bias(bias, streamed - token);
+#pragma unroll
+      for (int r = 0; r < (P::may_mask && !S::holds_keys ? rows : 0); ++r)
+        kept[r] = __float_as_uint(*item(turn_, token, r).values);
+#pragma unroll
+      for (int r = 0; r < rows; ++r) {
+        const Item current = item(turn_, token, r);
+        if constexpr (variant::early == 1) {
+          weigh(current, [&] {
+            const unsigned next = turn_ + (r == rows - 1 && token + step < streamed);
+            if (r == rows - 1) shared.ring.wait(next);
+            fence_registers();
+            begin(item(next, token, (r + 1) % rows));
+            end(item(turn_ - (r == 0 && token > 0), token, (r + rows - 1) % rows));
+            commit_products();
+          });
+          wait_for_products();
+          if (r == 0 && token > 0) release(shared.ring, turn_ - 1);
+        } else {
+          if (r > 0) start(current);
+          wait_for_products();
+          if (r == 0 && token > 0) release(shared.ring, turn_ - 1);
+          weigh(current, [] {});
+          fence_registers(), end(current), commit_products();
+        }
+      }
+    }
+    if constexpr (variant::early == 1) fence_registers(), end(item(turn_ - 1, 0, rows - 1)), commit_products();
+    wait_for_products();
+    release(shared.ring, turn_ - 1);
+    if (!all_in_registers) release(held_ring, held_turn_);
+    ++held_turn_;
   }
 
  private:
-  static constexpr int stages = variant::stages;
-  static constexpr int held_size = 64 * Groups * 32, stage_size = 2 * Rows * stage_tokens * 32;
-  static constexpr int values_size = Values ? Rows * stage_tokens * token_values : 0;
-  static_assert(64 % stage_tokens == 0, "a stage must end within the padding of a packed bias");
+  static constexpr bool all_in_registers = variant::held_in_registers == S::held_count;
 
   const P& p_;
-  int held_, streamed_, block_first_, a_width_, b_width_;
-  unsigned warp_;
-  Slice slice_;
-  int64 bias_offset_;
-  const Input *a_, *b_;
+  unsigned warp_, turn_ = 0, held_turn_ = 0;
+  Job job_;
+  unsigned held_[S::held_count * panels][rows][panel / 16][4];
 
-  OPKIT_INLINE static T* shared() { return dynamic_shared<T>(); }
-  OPKIT_INLINE static T* stage_at(int stage) { return shared() + Held * Rows * held_size + stage * stage_size; }
-  OPKIT_INLINE static Real* values_at(int stage) {
-    return reinterpret_cast<Real*>(stage_at(stages)) + stage * values_size;
-  }
-  OPKIT_INLINE static Real* key_area() { return values_at(stages); }
-  OPKIT_INLINE static int thread_row() { return threadIdx.x / 4; }
-  OPKIT_INLINE static int thread_column() { return threadIdx.x % 4 * 8; }
-  OPKIT_INLINE int padded() const { return packed_row(streamed_) / 16; }
-
-  OPKIT_INLINE void copy_tiles(T* target, const Input& input, int width, int token) const {
-#pragma unroll
-    for (int down = 0; down < stage_tokens; down += threads / 4) {
-      const int row = thread_row() + down;
-      if (down + threads / 4 > stage_tokens && row >= stage_tokens) break;
-      const bool exists = token + row < streamed_ && thread_column() < width;
-      const T* source = slice_.in(input, token + row) + thread_column();
-#pragma unroll
-      for (int r = 0; r < Rows; ++r, source += input.strides[1])
-        copy_async(target + swizzled(row, thread_column()) + r * stage_tokens * 32, source, exists && this->exists(r));
-    }
+  OPKIT_INLINE unsigned group() const { return warp_ / 4; }
+  OPKIT_INLINE int held_row() const {
+    return (held_turn_ % variant::held_buffers * groups + group()) * S::held_count * panels * rows * 64;
   }
 
-  OPKIT_INLINE void copy(int token, int stage) const {
-    if (token < streamed_) {
-      copy_tiles(stage_at(stage), *a_, a_width_, token);
-      copy_tiles(stage_at(stage) + stage_size / 2, *b_, b_width_, token);
-      constexpr int of_row = stage_tokens * token_values;
-#pragma unroll
-      for (int start = 0; start < values_size; start += 4 * threads) {
-        const int at = start + 4 * threadIdx.x;
-        if (at < values_size)
-          copy_async(values_at(stage) + at,
-                     slice(at / of_row).in(p_.streamed_values) + token * token_values + at % of_row);
-      }
+  // Tiles are named by their distance from the first, in which constants fold.
+  static constexpr int held_rows = sizeof S::held / sizeof(T[panel]), stage_rows = sizeof(typename S::Stage) / sizeof(T[panel]);
+  OPKIT_INLINE static Tile origin() { return Tile::at(dynamic_shared<T>()); }
+
+  template <class R> OPKIT_INLINE static void release(R& ring, unsigned turn) {
+    __syncwarp();
+    if (lane_index() == 0) ring.release(turn);
+  }
+
+  // `left` streamed tokens exist from this stage on.
+  OPKIT_INLINE void load_bias(Scores& bias, int left) const {
+    const auto& stage = S::get().stage[turn_ % stages];
+    const unsigned lane = lane_index(), warp = warp_ % (4 * token_groups);
+    if (has_packed_bias(p_)) {
+      Pack<Real, 4> pack;
+      each(bias, [&](Real& b, int, int n, int i) {
+        if (i == 0) pack = pack.load(stage.packed_bias[warp] + 4 * lane + n * piece);
+        b = pack[i];
+      });
+      return;
     }
-    commit_copies();
+    unsigned pairs[2][4];
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const unsigned held = warp % 2 * 16 + lane / 8 % 2 * 8, streamed = 16 * j + lane / 16 * 8;
+      const unsigned at = S::holds_keys ? swizzled(streamed + lane % 8, held) : swizzled(held + lane % 8, streamed);
+      load_matrices<S::holds_keys>(pairs[j], stage.stored_bias[warp / 2] + at);
+    }
+    each(bias, [&](Real& b, int, int n, int i) { b = widen_pair<T>(pairs[n / 2][n % 2 * 2 + i / 2], i % 2); });
+    if (left < step) replace_columns(bias, low_bits(left), -infinity<Real>());
+  }
+
+  OPKIT_INLINE void load_held_rows() {
+    const unsigned row = warp_ % 4 * 16 + lane_index() % 16;
+#pragma unroll
+    for (int tile = 0; tile < variant::held_in_registers * panels * rows; ++tile)
+#pragma unroll
+      for (int k = 0; k < panel / 16; ++k)
+        load_matrices(held_[tile / rows][tile % rows][k],
+                      dynamic_shared<T>() + (held_row() + tile * 64) * panel + swizzled<panel>(row, 16 * k + lane_index() / 16 * 8));
   }
 };
+
+// The whole of a kernel. The working warps call do_job(stream) for each job, which must run that stream once.
+template <class S, class P, class Ahead, class DoJob>
+OPKIT_INLINE void run_block(const P& p, const Work& work, Ahead ahead, DoJob do_job) {
+  // A block starts with an even share of the registers for each thread, and can only pass those around.
+  constexpr int even_share = 65536 / threads / 8 * 8, for_loading = groups == 2 ? 40 : 32;
+  constexpr int for_working = ((groups + 1) * even_share - for_loading) / groups / 8 * 8;
+  S& shared = S::get();
+  if (threadIdx.x == 0) {
+    for (int at = 0; at < stages; ++at)
+      shared.ring.full[at].init(1 + streams_key_values<S>(p)), shared.ring.empty[at].init(4 * groups);
+    for (auto& ring : shared.held_rings) ring.init(4);
+  }
+  for (int at = threadIdx.x; at < 16 * panel; at += threads) shared.ones[at] = narrow<T>(1.0f);
+  fence_shared();
+  __syncthreads();
+
+  if (group_index() == groups) {
+    shrink_registers<for_loading>();
+    const unsigned warp = warp_index() % 4;
+    if (warp == 0) load_stages<S>(p, work);
+    else if (warp == 1) load_held<S>(p, work, ahead);
+    else if (warp == 2 && streams_key_values<S>(p)) load_key_values<S>(p, work);
+  } else {
+    grow_registers<for_working>();
+    Stream<S, P> stream(p);
+    each_job<S>(p, work, [&](const Job& job) { stream.take(job), do_job(stream); });
+  }
+}
 
 }  // namespace opkit::attention::hopper

@@ -209,13 +209,13 @@ template <int M, class Visit> OPKIT_INLINE void each_row(Visit visit) {
 }
 
 // Stores sums x factor(m, half), in the rows below `count` and the columns below `width`.
-template <int M, class Factor>
-OPKIT_INLINE void store_rows(T* first, int64 stride, int count, int width, const Real (&sums)[M][width_steps][4],
+template <int M, int N, class Factor>
+OPKIT_INLINE void store_rows(T* first, int64 stride, int count, int width, const Real (&sums)[M][N][4],
                              Factor factor) {
   each_row<M>([&](int m, int half, int row) {
     const Real by = factor(m, half);
 #pragma unroll
-    for (int d = 0; d < width_steps; ++d) {
+    for (int d = 0; d < N; ++d) {
       const int column = 8 * d + lane_index() % 4 * 2;
       const Real pair[2] = {sums[m][d][2 * half] * by, sums[m][d][2 * half + 1] * by};
       if (row < count && column < width) Pack<T, 2>::of(pair).store(first + row * stride + column);
