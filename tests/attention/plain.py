@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from opkit.core.custom import Boxes
 from opkit.core.custom.gpu import Gpu
 
 # The largest error, as a share of the tensor's largest value. That of fp32 is well below TF32's rounding, 5e-4.
@@ -86,7 +87,8 @@ def launched_addresses():
     addresses, launch = set(), Gpu.launch
 
     def recording(gpu, *args, **options):
-        addresses.update(arg.data_ptr() for arg in args if isinstance(arg, torch.Tensor))
+        given = (arg.tensor if isinstance(arg, Boxes) else arg for arg in args)
+        addresses.update(arg.data_ptr() for arg in given if isinstance(arg, torch.Tensor))
         launch(gpu, *args, **options)
 
     with pytest.MonkeyPatch.context() as patch:

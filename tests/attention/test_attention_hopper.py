@@ -1,6 +1,7 @@
 """The compute_90a kernels: on a Hopper GPU, and on an emulator that claims to be one."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,17 @@ from opkit.core.discovery import BUILTIN_DIR, open_folder
 from opkit.testing.cases import Case, Drawn
 from opkit.testing.checks import CHECKS
 from opkit.testing.trial import Trial, deterministic
+from tests.attention.plain import (
+    assert_agrees,
+    assert_same_bits,
+    draw_qkv,
+    draw_triangle,
+    launched_addresses,
+    plain_core,
+    plain_triangle,
+    results,
+    triangle_logits,
+)
 
 RUN = {check.name: check for check in CHECKS}
 
@@ -37,6 +49,13 @@ def hopper(kernel_device, monkeypatch):
     )
     yield "cuda" if kernel_device == "cuda" else "emulator"
     assert len({variant for variant in variants if "hopper" in variant}) >= 3
+
+
+@pytest.fixture
+def on_hopper(hopper, copies):
+    """Gives an op's function by its name, and runs the test on Hopper's kernels."""
+    with opkit.backend("sanitized" if hopper == "emulator" else "cuda"):
+        yield lambda name: opkit.load(copies / name)
 
 
 def tokens(shape, queries, keys, dtype=torch.bfloat16, width=32, v_width=32):
@@ -78,6 +97,58 @@ def test_attention_core(hopper, copies, order):
     check(
         copies / "attention_core", (*tokens((3, 2), 40, 70, torch.float16), *map(biases.get, order.split(", "))), hopper
     )
+
+
+@pytest.mark.parametrize("width", [16, 32, 48, 128])
+def test_a_bias_in_the_ops_dtype_is_read_as_it_is_stored(on_hopper, kernel_device, width):
+    """The emulator's two blocks take several jobs each, of which some lack rows, queries or keys."""
+    *qkv, bias, mask = draw_triangle(kernel_device, (2, 5, 1), 200, 40, width=width, dtype=torch.bfloat16)
+    bias = bias.bfloat16()
+    with launched_addresses() as addresses:
+        assert_agrees(on_hopper("triangle_attention"), plain_triangle, (*qkv, bias, mask))
+    assert bias.data_ptr() in addresses
+
+
+@pytest.mark.parametrize(
+    ("width", "batch", "bias_shape"),
+    [(24, 2, (2, 2)), (48, 1, (1, 2)), (128, 1, (1, 2)), (24, 2, (1, 2)), (24, 2, (2, 1)), (24, 2, (1, 1))],
+)
+def test_a_bias_that_few_rows_share(on_hopper, kernel_device, width, batch, bias_shape):
+    """Its gradient is stored at once, unless it is also a sum along a second axis."""
+    qkv = draw_qkv(kernel_device, (batch, 2), 70, 40, width, dtype=torch.bfloat16)
+    bias = torch.randn(*bias_shape, 70, 40, device=kernel_device).bfloat16()
+    assert_agrees(on_hopper("attention_core"), plain_core, (*qkv, bias))
+
+
+def test_keys_and_values_that_the_rows_share(on_hopper, kernel_device):
+    def expanding(function, q, k, v, bias):
+        return function(q, k.expand(3, -1, -1, -1), v.expand(3, -1, -1, -1), bias)
+
+    q, k, v, bias, _ = draw_triangle(kernel_device, (3, 2), 9, 40, width=32, dtype=torch.bfloat16)
+    ours = partial(expanding, on_hopper("triangle_attention"))
+    assert_agrees(ours, partial(expanding, plain_triangle), (q, k[:1], v[:1], bias))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("start", "rise"), [(0, 9), (0, 12), (0, 300), (400, 50), (-2000, 700), (3000, -100)])
+def test_logits_that_rise_from_tile_to_tile(on_hopper, copies, kernel_device, dtype, start, rise):
+    """A weight may outgrow the softmax's base, by little or beyond fp32's range, and near 0 or far from it."""
+    q, k, v, bias, mask = draw_triangle(kernel_device, (2, 1), 20, 128, width=32, dtype=dtype)
+    bias[..., ::3, :] += start + rise * (torch.arange(128, device=kernel_device) // 32)
+    assert_agrees(on_hopper("triangle_attention"), plain_triangle, (q, k, v, bias, mask))
+    _, top, log_total = open_folder(copies / "triangle_attention").op.with_statistics(q, k, v, bias, mask, 0.25)
+    logits = triangle_logits(q.double(), k.double(), bias.double(), mask, 0.25)
+    torch.testing.assert_close(top.double(), logits.amax(-1), rtol=2e-7, atol=5e-5)
+    torch.testing.assert_close(top.double() + log_total, logits.logsumexp(-1), rtol=2e-7, atol=torch.finfo(dtype).eps / 2)
+
+
+@pytest.mark.parametrize("hidden", [1e12, torch.inf, -torch.inf])
+def test_the_mask_replaces_a_logit(on_hopper, kernel_device, hidden):
+    q, k, v, bias, mask = draw_triangle(kernel_device, (2, 1), 9, 100, width=32, dtype=torch.bfloat16)
+    mask[..., 32:70], mask[0] = False, False
+    expected = assert_agrees(on_hopper("triangle_attention"), plain_triangle, (q, k, v, bias, mask))
+    bias[..., 32:70] = hidden
+    assert_same_bits(results(on_hopper("triangle_attention"), (q, k, v, bias, mask)), expected)
 
 
 def test_masked_and_empty_rows(hopper, copies, kernel_device):

@@ -14,45 +14,53 @@ SOURCE = """
 
 using namespace opkit;
 
-// out[0] = a x transpose(b), and out[1] += out[0] x b with that rounded first. All are given row by row.
-template <class T> __device__ void both(float* out, const T* a, const T* b) {
-  __shared__ __align__(1024) T tiles[(64 + 32) * 32];
-  for (int i = threadIdx.x; i < 96 * 32; i += 128) tiles[swizzled(i / 32, i % 32)] = i < 2048 ? a[i] : b[i - 2048];
+// out has 64 rows. Their first 32 values become a x transpose(b), once from a tile and once from registers. The
+// next Width + 8 gain those, rounded, x b beside 8 columns of ones. All are given row by row.
+template <class T, int Width> __device__ void both(float* out, const T* a, const T* b) {
+  __shared__ __align__(1024) T tiles[(64 + 32 + 16) * Width];
+  for (int i = threadIdx.x; i < 112 * Width; i += 128)
+    tiles[swizzled<Width>(i / Width, i % Width)] =
+        i < 64 * Width ? a[i] : i < 96 * Width ? b[i - 64 * Width] : narrow<T>(1.0f);
   fence_shared();
   __syncthreads();
-  const auto first = SharedTile<T>::at(tiles), second = first.down(64);
-  const auto place = [](int n, int i) {
-    return (threadIdx.x / 32 * 16 + i / 2 * 8 + lane_index() / 4) * 32 + 8 * n + lane_index() % 4 * 2 + i % 2;
+  const auto first = SharedTile<T, Width>::at(tiles), second = first.down(64);
+  const int row = threadIdx.x / 32 * 16;
+  const auto at = [&](int n, int i) -> float& {
+    return out[(row + i / 2 * 8 + lane_index() / 4) * (Width + 40) + 8 * n + lane_index() % 4 * 2 + i % 2];
   };
 
-  float dots[4][4], sums[4][4];
-  unsigned weights[2][4];
-  fence_registers(), start_dots(dots, first, second), commit_products(), wait_for_products(), pin(dots);
+  float dots[4][4], sums[Width / 8 + 1][4];
+  unsigned held[Width / 16][4], weights[2][4];
+  for (int k = 0; k < Width / 16; ++k)
+    load_matrices(held[k], tiles + swizzled<Width>(row + lane_index() % 16, 16 * k + lane_index() / 16 * 8));
+  fence_registers(), start_dots(dots, first, second), start_dots<true>(dots, held, second);
+  commit_products(), wait_for_products(), pin(dots);
   for (int i = 0; i < 8; ++i)
     weights[i / 4][i % 4] = narrow_pair<T>(dots[i / 2][i % 2 * 2], dots[i / 2][i % 2 * 2 + 1]);
-  for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] = out[2048 + place(i / 4, i % 4)];
+  for (int i = 0; i < Width / 2 + 4; ++i) sums[i / 4][i % 4] = at(4 + i / 4, i % 4);
   pin(weights), pin(sums);
-  fence_registers(), start_weighted(sums, weights, second), commit_products(), wait_for_products(), pin(sums);
-  for (int i = 0; i < 16; ++i) {
-    out[place(i / 4, i % 4)] = dots[i / 4][i % 4];
-    out[2048 + place(i / 4, i % 4)] = sums[i / 4][i % 4];
-  }
+  fence_registers(), start_weighted(sums, weights, second, second.down(32));
+  commit_products(), wait_for_products(), pin(sums);
+  for (int i = 0; i < 16; ++i) at(i / 4, i % 4) = dots[i / 4][i % 4];
+  for (int i = 0; i < Width / 2 + 4; ++i) at(4 + i / 4, i % 4) = sums[i / 4][i % 4];
 }
-extern "C" __global__ void f16(float* out, const half* a, const half* b) { both(out, a, b); }
-extern "C" __global__ void bf16(float* out, const bfloat16* a, const bfloat16* b) { both(out, a, b); }
+#define BOTH(T, Width) \\
+  extern "C" __global__ void T##_##Width(float* out, const T* a, const T* b) { both<T, Width>(out, a, b); }
+BOTH(half, 32) BOTH(bfloat16, 16) BOTH(bfloat16, 32) BOTH(bfloat16, 64)
 
 extern "C" __global__ void add(float* out, const float* values, const float*) {
   const float* const mine = values + 4 * threadIdx.x;
   atomic_add_four(out + threadIdx.x % 2 * 4, {mine[0], mine[1], mine[2], mine[3]});
 }
 """
+PRODUCTS = ("half_32", "bfloat16_16", "bfloat16_32", "bfloat16_64")
 
 
 @pytest.fixture(scope="module")
 def unit(tmp_path_factory):
     source = tmp_path_factory.mktemp("wgmma") / "op.cu"
     source.write_text(SOURCE)
-    entries = tuple(Entry(symbol, (Param("pointer", "int", 8, 8),) * 3) for symbol in ("f16", "bf16", "add"))
+    entries = tuple(Entry(symbol, (Param("pointer", "int", 8, 8),) * 3) for symbol in (*PRODUCTS, "add"))
     return Unit("wgmma", "wgmma", "", source, "", entries, min_arch=90, exact_arch="90a")
 
 
@@ -70,12 +78,13 @@ def run(unit, kernel_device):
     return launch
 
 
-@pytest.mark.parametrize(("symbol", "dtype"), [("f16", torch.float16), ("bf16", torch.bfloat16)])
-def test_products(run, symbol, dtype):
-    out, a, b = (torch.randint(-9, 10, shape).float() for shape in ((2, 64, 32), (64, 32), (32, 32)))
-    dots, sums = run(symbol, out, a.to(dtype), b.to(dtype))
-    assert torch.equal(dots, a @ b.T)
-    assert torch.equal(sums, out[1] + dots.to(dtype).float() @ b)
+@pytest.mark.parametrize("symbol", PRODUCTS)
+def test_products(run, symbol):
+    dtype, width = getattr(torch, symbol[:-3]), int(symbol[-2:])
+    out, a, b = (torch.randint(-9, 10, shape).float() for shape in ((64, width + 40), (64, width), (32, width)))
+    dots, sums = run(symbol, out, a.to(dtype), b.to(dtype)).split([32, width + 8], 1)
+    assert torch.equal(dots, 2 * a @ b.T)
+    assert torch.equal(sums, out[:, 32:] + dots.to(dtype).float() @ torch.cat([b, torch.ones(32, 8)], 1))
 
 
 def test_atomic_add_four(run):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import torch
@@ -166,7 +166,7 @@ class Attention:
         if self._hopper and name in _BOXED:  # its blocks stay, and take one job after another
             arguments.setdefault("bias", arguments["k"])  # beside a packed bias, this map is not used
             leading = [*(_boxes(self._hopper, name, key, arguments[key]) for key in _BOXED[name]), blocks]
-            name, blocks = f"hopper_{name}", min(blocks, self._gpu.limits.multiprocessors)
+            name, blocks = f"hopper_{name}", self._staying_blocks(blocks, held, block.held)
         self._gpu.launch(
             f"{self._op}_{name}",
             blocks,
@@ -176,6 +176,14 @@ class Attention:
             shared=kernel.shared_bytes,
             variant=kernel.variant,
         )
+
+    def _staying_blocks(self, jobs: int, held: int, job_tokens: int) -> int:
+        """Where a row's last job is short, a count with a common factor would give those to the same blocks each time."""
+        blocks = min(jobs, self._gpu.limits.multiprocessors)
+        if blocks < jobs and -held % job_tokens >= 64:
+            while gcd(blocks, ceil_div(held, job_tokens)) > 1:
+                blocks -= 1
+        return blocks
 
     def _common(self) -> dict[str, Any]:
         statistics = {name: self._operands.viewed(name) for name in ("top", "log_total")}

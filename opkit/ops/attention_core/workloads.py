@@ -1,4 +1,4 @@
-"""The rows of `opkit bench attention_core`: AlphaFold's extra-MSA attention, with a key mask as the bias."""
+"""The rows of `opkit bench attention_core`: AlphaFold's extra-MSA attention with a key mask, and attention with a bias."""
 
 import torch
 from torch import Tensor
@@ -39,9 +39,26 @@ def workload(shape: tuple[int, int, int, int], name: str, dtype: torch.dtype, sp
     )
 
 
+def biased_workload(shape: tuple[int, int, int, int]) -> Workload:
+    """One bias for each head, which takes a gradient, and which the batch shares."""
+    batch, heads, tokens, width = shape
+    qkv = Sample(shape, torch.bfloat16)
+    return Workload(
+        f"{'x'.join(map(str, shape))} bf16, {'shared' if batch > 1 else 'full'} bias",
+        (qkv, qkv, qkv, Sample((1, heads, tokens, tokens), torch.bfloat16)),
+        {"scale": width**-0.5},
+        baseline=baseline,
+        peers=("sdpa", "sdpa-efficient"),
+        further_peers=FURTHER_PEERS,
+        floor=False,
+    )
+
+
 WORKLOADS = [
     workload((1024, 8, 256, 8), "bf16", torch.bfloat16, 1.3),
     workload((1024, 8, 256, 8), "fp32", torch.float32, 2.0),
+    biased_workload((1, 16, 768, 24)),
+    biased_workload((2, 16, 4096, 128)),
     Workload(
         "1x4x32x32 bf16, full bias",
         (Sample((1, 4, 32, 32), torch.bfloat16),) * 4,

@@ -1,4 +1,4 @@
-"""The rows of `opkit bench triangle_attention`: a pair bias that takes a gradient, and a random mask."""
+"""The rows of `opkit bench triangle_attention`: a pair bias that takes a gradient, and a random or a padded mask."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from opkit.core import Sample, Workload
 
 HEADS, WIDTH = 4, 32
 KEPT_KEYS = 0.9
+PADDED_KEYS = 8
 
 # trifast never uses TF32, and cuEquivariance has no backward in full fp32.
 PEERS = {
@@ -20,6 +21,9 @@ FURTHER_PEERS = (
     "opkit.suite.attention:TRIANGLE_SDPA",
     "opkit.suite.attention:TRIANGLE_TRIFAST",
     "opkit.suite.attention:TRIANGLE_CUEQUIVARIANCE",
+    "opkit.suite.attention:TRIANGLE_FLEX",
+    "opkit.suite.attention:TRIANGLE_MINIWORLD",
+    "opkit.suite.attention:TRIANGLE_FLASHPAIRFORMER",
 )
 
 
@@ -50,12 +54,29 @@ def workload(tokens: int, precision: str, target: tuple[float, float]) -> Worklo
     )
 
 
+def padded_workload(tokens: int, backward: bool) -> Workload:
+    """Every row drops the same last keys: the only mask that the fastest peers take. One of them cannot train."""
+
+    def mask(device: torch.device) -> Tensor:
+        return (torch.arange(tokens, device=device) < tokens - PADDED_KEYS).repeat(1, tokens, 1, 1, 1)
+
+    random = workload(tokens, "bf16", (1.0, 1.25))
+    return replace(
+        random,
+        label=f"{random.label}, padded{'' if backward else ', inference'}",
+        args=(*random.args[:-1], mask),
+        backward=backward,
+        peers=("cuequivariance", "flex", "miniworld") if backward else ("cuequivariance", "flashpairformer"),
+    )
+
+
 WORKLOADS = [
     workload(384, "bf16", (1.3, 1.5)),
     workload(768, "bf16", (1.3, 1.5)),
     workload(500, "bf16", (1.0, 1.0)),
     workload(384, "TF32", (1.2, 1.2)),
     workload(384, "fp32", (1.5, 1.5)),
+    *(padded_workload(tokens, backward) for tokens in (384, 768) for backward in (True, False)),
     # Up to 100 tokens cuEquivariance runs plain torch in place of its kernels.
     replace(workload(128, "bf16", (1.0, 1.0)), peers=("cuequivariance",), chained=True, host_target=(0.3, 0.35)),
 ]
