@@ -181,7 +181,7 @@ class Hopper:
                 min_arch=90,
                 exact_arch="90a",
                 in_default_build=self.width == 32,
-                sizes={"D": self.width, "E": self.width},
+                sizes={"D": self.width, "E": self.width, "K": 16},
             )
             for name in HOPPER_PASSES
         ]

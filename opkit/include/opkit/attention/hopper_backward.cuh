@@ -100,7 +100,9 @@ template <class P> OPKIT_INLINE void query_gradient(const P& p, const Work& work
                    p.keys - item.token, of_bias, [](int, int) { return Real(1); });
       }
     };
-    stream.run(begin, weigh, [&](const Item& item) { item.start_sums(sums[item.r][0], rounded, 0); });
+    const auto end = [&](const Item& item) { item.start_sums(sums[item.r][0], rounded, 0); };
+    const auto adds_nothing = [&](auto item) { return !p.result_2 && all_rows([&](int r) { return item(r).kept == 0; }); };
+    stream.run(begin, weigh, end, adds_nothing);
 
 #pragma unroll
     for (int r = 0; r < rows; ++r) {
@@ -120,6 +122,7 @@ template <class P> OPKIT_INLINE void key_gradients(const P& p, const Work& work)
       each_row<1>([&](int, int half, int row) { keys[r][half].load(p, stream.slice(r), stream.first + row); });
 #pragma unroll
     for (int r = 0; r < rows; ++r) masks[r] = P::may_mask && !__all_sync(~0u, keys[r][0].kept && keys[r][1].kept);
+    const bool all_masked = P::may_mask && variant::experiment == 3 && stream.all_in_group(all_rows([&](int r) { return !keys[r][0].kept && !keys[r][1].kept; }));
 
     Scores products, slopes;
     Real k_sums[rows][1][width_steps][4] = {}, v_sums[rows][1][width_steps][4] = {};
@@ -152,9 +155,14 @@ template <class P> OPKIT_INLINE void key_gradients(const P& p, const Work& work)
       round_weights(rounded[0], weights), round_weights(rounded[1], gradients);
       pin(rounded[0]), pin(rounded[1]);
     };
-    stream.run(begin, weigh, [&](const Item& item) {
+    const auto end = [&](const Item& item) {
       item.start_sums(v_sums[item.r][0], rounded[0], 1), item.start_sums(k_sums[item.r][0], rounded[1], 0);
-    });
+    };
+    // A masked key has a weight only where a query's top is far from 0.
+    const auto adds_nothing = [&](auto item) {
+      return all_masked && __all_sync(~0u, all_rows([&](int r) { return item(r).values[lane_index()] == 0; }));
+    };
+    stream.run(begin, weigh, end, adds_nothing);
 
 #pragma unroll
     for (int r = 0; r < rows; ++r) {

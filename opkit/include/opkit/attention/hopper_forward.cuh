@@ -20,6 +20,8 @@ class RunningSoftmax {
     for (int half = 0; half < 2; ++half) bases_[half] = -0x1.fffffep127f, largest_[half] = 0;  // no inf - inf
   }
 
+  OPKIT_INLINE bool is_far() const { return far_; }
+
   OPKIT_INLINE void to_weights(Weights& rounded, Scores& logits) {
     if (!far_) {
       Scores weights;
@@ -104,7 +106,12 @@ template <class P> OPKIT_INLINE void forward(const P& p, const Work& work) {
       pin(weights), pin(row.sums);
     };
     const auto end = [&](const Item& item) { item.start_sums(softmax[item.r].sums, weights, 1, stream.ones()); };
-    stream.run(begin, weigh, end);
+    // Against a base near 0, a masked key's weight is exactly 0.
+    const auto adds_nothing = [&](auto item) {
+      return all_rows([&](int r) { return item(r).kept == 0; }) &&
+             stream.all_in_group(all_rows([&](int r) { return !softmax[r].is_far(); }));
+    };
+    stream.run(begin, weigh, end, adds_nothing);
 #pragma unroll
     for (int r = 0; r < rows; ++r) pin(softmax[r].sums), softmax[r].store(p, stream, r);
   });

@@ -60,6 +60,13 @@ struct Item {
   }
 };
 
+template <class Holds> OPKIT_INLINE bool all_rows(Holds holds) {
+  bool all = true;
+#pragma unroll
+  for (int r = 0; r < rows; ++r) all &= holds(r);
+  return all;
+}
+
 // Without a branch, into which the compiler would move a copy of the address's arithmetic.
 template <class Word> OPKIT_INLINE void store_if(bool exists, void* address, Word word) {
   static_assert(sizeof word == 4);
@@ -116,6 +123,15 @@ template <class S, class P> class Stream {
     }
   }
 
+  // The whole warpgroup calls this.
+  OPKIT_INLINE bool all_in_group(bool holds) const {
+    unsigned all;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; bar.red.and.pred p, %1, 128, p; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(all)
+                 : "r"(group() + 1), "r"(int(holds)));
+    return __all_sync(~0u, all);
+  }
+
   OPKIT_INLINE static Tile ones() { return origin().down(held_rows + stages * stage_rows); }
 
   // Starts scores = one of the held tensors x the transpose of the streamed tile that goes with it.
@@ -130,7 +146,8 @@ template <class S, class P> class Stream {
 
   // For each item, begin(item) starts the products that give its scores. Once they are done,
   // finish(item, scores_are_used) uses them and starts more.
-  template <class Begin, class Weigh, class End> OPKIT_INLINE void run(Begin begin, Weigh weigh, End end) {
+  template <class Begin, class Weigh, class End, class AddsNothing>
+  OPKIT_INLINE void run(Begin begin, Weigh weigh, End end, AddsNothing adds_nothing) {
     S& shared = S::get();
     auto& held_ring = shared.held_rings[group()];
     const int streamed = S::streamed_tokens(p_);
@@ -159,6 +176,13 @@ template <class S, class P> class Stream {
 #pragma unroll
       for (int r = 0; r < (P::may_mask && !S::holds_keys ? rows : 0); ++r)
         kept[r] = __float_as_uint(*item(turn_, token, r).values);
+      if constexpr (P::may_mask && variant::experiment == 3) {
+        if (adds_nothing([&](int r) { return item(turn_, token, r); })) {
+          wait_for_products();
+          if (token > 0) release(shared.ring, turn_ - 1);
+          continue;
+        }
+      }
 #pragma unroll
       for (int r = 0; r < rows; ++r) {
         const Item current = item(turn_, token, r);
