@@ -58,3 +58,20 @@ def unrounded_mm(left: Tensor, right: Tensor) -> Tensor:
             return out
     # A product of two 16-bit values is exact in fp32, so upcasting gives the same sums.
     return torch.mm(left.to(wide), right.to(wide))
+
+
+AUTOCASTS = (None, torch.bfloat16, torch.float16)  # an op's scalar `autocast` is an index into these
+
+
+def operand_dtype(autocast: int, dtype: torch.dtype) -> torch.dtype:
+    """What an op of this dtype multiplies in."""
+    return (dtype == torch.float32 and AUTOCASTS[autocast]) or dtype
+
+
+def autocast_of(x: Tensor) -> int:
+    """The index of the dtype that autocast would give x for a product, or 0 if it would leave x alone."""
+    if not isinstance(x, Tensor) or x.is_meta or x.dtype == torch.float64:
+        return 0
+    kind = x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    return AUTOCASTS.index(dtype) if dtype in AUTOCASTS and dtype != x.dtype else 0
