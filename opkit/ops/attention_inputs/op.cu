@@ -1,0 +1,6 @@
+#if OPKIT_VARIANT_fused
+#include "fused.cuh"
+#else
+#include <opkit/projections/gradients.cuh>
+#include <opkit/projections/norm.cuh>
+#endif
