@@ -251,6 +251,15 @@ def has_hooks(module: Module) -> bool:
     return any(getattr(module, table) for table in _HOOK_TABLES)
 
 
+_require_attributes(torch.nn.modules.module, "nn.modules.module", [f"_global{table}" for table in _HOOK_TABLES])
+
+
+def runs_only_forward(module: Module) -> bool:
+    """Whether calling the module runs its class's `forward`, with no hook of any kind, and not compiled."""
+    shared = any(getattr(torch.nn.modules.module, f"_global{table}") for table in _HOOK_TABLES)
+    return not (shared or has_hooks(module) or "forward" in module.__dict__ or module._compiled_call_impl is not None)
+
+
 def detached_copy(module: Module) -> Module:
     """A shallow copy whose parameters and children can be replaced without touching the module's."""
     copied = object.__new__(type(module))

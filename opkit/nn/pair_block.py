@@ -3,15 +3,20 @@
 import torch
 from torch import Tensor, nn
 
-from opkit import dropout_add, swiglu
+from opkit import swiglu
+from opkit.backends.torch_private import runs_only_forward
 from opkit.core import reals
 from opkit.nn.norms import LayerNorm
 from opkit.nn.one_node import as_one_node
-from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes, torch_linear
+from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes, torch_linear, with_residual
 from opkit.nn.precision import autocasted
 from opkit.nn.projections import in_pairs, project, side_by_side, weights_of
-from opkit.nn.triangle_attention import TriangleAttentionEndingNode, TriangleAttentionStartingNode
-from opkit.nn.triangle_multiplication import TriangleMultiplicationIncoming, TriangleMultiplicationOutgoing
+from opkit.nn.triangle_attention import TriangleAttention, TriangleAttentionEndingNode, TriangleAttentionStartingNode
+from opkit.nn.triangle_multiplication import (
+    TriangleMultiplicationIncoming,
+    TriangleMultiplicationOutgoing,
+    TriangleMultiplicativeUpdate,
+)
 
 
 class _Transition(nn.Module):
@@ -72,15 +77,26 @@ class PairBlock(nn.Module):
         """`chunk_size` is the most rows that an attention or the transition works on at once."""
         if chunk_size is not None:
             (chunk_size,) = check_sizes(self, chunk_size=chunk_size)
+        dropout = self.dropout if self.training else 0.0
         for multiplication in (self.tri_mul_out, self.tri_mul_in):
-            z = self._updated(z, multiplication(z, mask, triangle_multiplicative=triangle_multiplicative), -3)
-        for attention, shared_axis in ((self.tri_att_start, -3), (self.tri_att_end, -2)):
-            z = self._updated(z, attention(z, mask, chunk_size, triangle_attention), shared_axis)
+            if _may_skip_call(multiplication, TriangleMultiplicativeUpdate):
+                z = multiplication.add_to(z, mask, dropout=dropout, kernel=triangle_multiplicative)
+            else:
+                update = multiplication(z, mask, triangle_multiplicative=triangle_multiplicative)
+                z = with_residual(update, z, dropout, -3)
+        for attention, axis in ((self.tri_att_start, -3), (self.tri_att_end, -2)):
+            if _may_skip_call(attention, TriangleAttention):
+                z = attention.add_to(
+                    z, mask, dropout=dropout, shared_axis=axis, chunk_size=chunk_size, kernel=triangle_attention
+                )
+            else:
+                z = with_residual(attention(z, mask, chunk_size, triangle_attention), z, dropout, axis)
         if chunk_size is None:
             out: Tensor = z + self.transition(z)
             return out
         return torch.cat([rows + self.transition(rows) for rows in z.split(chunk_size, -3)], -3)
 
-    def _updated(self, z: Tensor, update: Tensor, shared_axis: int) -> Tensor:
-        drops = self.training and self.dropout > 0
-        return dropout_add(update, z, self.dropout, shared_dims=shared_axis) if drops else z + update
+
+def _may_skip_call(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling the module would run this class's `forward` and nothing else."""
+    return type(module).forward is kind.forward and runs_only_forward(module)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from opkit import layer_norm, sigmoid_gate
+from opkit import attention_inputs, gated_linear, norm_linear
+from opkit.core import random_like, reals, surely
 from opkit.errors import InputError
 from opkit.nn.attention_kernels import KERNELS, OWN_KERNELS
+from opkit.nn.carrying import can_carry, inputs_carrying
 from opkit.nn.norms import LayerNorm
 from opkit.nn.one_node import as_one_node
 from opkit.nn.pair_layers import (
@@ -22,11 +23,10 @@ from opkit.nn.pair_layers import (
     with_residual,
 )
 from opkit.nn.plain_numbers import PlainNumbers
-from opkit.nn.precision import autocasted
-from opkit.nn.projections import Projection, in_pairs, project, side_by_side, weights_of
+from opkit.nn.projections import Weights, in_pairs, weights_of
 from opkit.nn.switches import ATTENTION
 
-_ALIGNED_WIDTH = 8  # cuBLAS's fast kernels need rows of whole 16-byte packs
+_CHANCES = reals(0, 1)
 
 
 class _GatedHeads(nn.Module):
@@ -94,11 +94,11 @@ class TriangleAttention(PlainNumbers):
         With `transposed`, the update is the transpose of that of the transposed x and mask. This is how a block of
         Protenix or OpenFold makes an ending node of a starting one.
         """
-        seen, seen_mask = x, mask
-        if transposed:
-            seen, seen_mask = x.transpose(-2, -3), None if mask is None else mask.transpose(-1, -2)
-        update = self._compute(seen, seen_mask, chunk_size, ATTENTION.choose(kernel), transpose_bias=False)
-        return with_residual(update.transpose(-2, -3) if transposed else update, x, dropout, shared_axis)
+        kernel, dropout = ATTENTION.choose(kernel), _CHANCES.accept(dropout, f"{type(self).__name__}: dropout")
+        if dropout > 0 and (kernel == "torch" or chunk_size is not None or shared_axis not in (-3, -2)):
+            update = self._compute(x, mask, chunk_size, kernel, False, transposed)
+            return with_residual(update, x, dropout, shared_axis)
+        return self._compute(x, mask, chunk_size, kernel, False, transposed, dropout, shared_axis)
 
     def _parts(self) -> Sequence[Any]:
         """The norm and the Linears. A patched module has them under its host's names."""
@@ -106,19 +106,30 @@ class TriangleAttention(PlainNumbers):
         return self.layer_norm, self.linear, mha.linear_q, mha.linear_k, mha.linear_v, mha.linear_g, mha.linear_o
 
     def _compute(
-        self, x: Tensor, mask: Tensor | None, chunk_size: int | None, kernel: str, transpose_bias: bool
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        chunk_size: int | None,
+        kernel: str,
+        transpose_bias: bool,
+        transposed: bool = False,
+        dropout: float | None = None,
+        shared_axis: int = -3,
     ) -> Tensor:
+        """The update, or with a number for `dropout` its sum with x."""
         norm, to_bias, *others = self._parts()
         check_pair(self, "x", x, mask, to_bias.weight)
         if chunk_size is not None:
             (chunk_size,) = check_sizes(self, chunk_size=chunk_size)
-        weights = weights_of(norm, to_bias, *others)
-        settings = kernel, self.no_heads, self.starting, transpose_bias, self.inf, norm.eps
+        key = random_like(x.new_empty(())) if dropout else None
+        tensors = [x, mask, key, *weights_of(norm, *others, to_bias)]
+        starting = bool(self.starting) != bool(transposed)
+        settings = kernel, self.no_heads, starting, transpose_bias, self.inf, norm.eps, dropout, shared_axis
         if chunk_size is not None and chunk_size < x.shape[-2]:
-            return _Attending(x, mask, *weights, *settings).in_chunks(chunk_size)
+            return _Attending(*tensors, *settings).in_chunks(chunk_size)
         if kernel in OWN_KERNELS:
-            return as_one_node(_attend_at_once, [x, mask, *weights], *settings)
-        return _attend_at_once(x, mask, *weights, *settings)
+            return as_one_node(_attend_at_once, tensors, *settings)
+        return _attend_at_once(*tensors, *settings)
 
 
 def _attend_at_once(*arguments: Any) -> Tensor:
@@ -126,56 +137,73 @@ def _attend_at_once(*arguments: Any) -> Tensor:
 
 
 class _Attending:
-    """One call. It takes x, the mask, the parameters, and then the settings."""
+    """One call. It takes x, the mask, dropout's key, the parameters, and then the settings."""
 
-    def __init__(self, x: Tensor, mask: Tensor | None, *others: Any) -> None:
-        self._kernel, self._heads, self._starting, self._transpose_bias, self._inf, eps = others[-6:]
-        norm, self._to_bias, q, k, v, gate, self._to_out = in_pairs(others[:-6])
-        if self._kernel == "torch":
-            self._y = torch_norm(x, norm, eps)
-        else:
-            self._y = autocasted(layer_norm(x, x.shape[-1:], norm.weight, norm.bias, eps))
-        self._mask = None if mask is None else self._by_row(mask[..., None]).transpose(-1, -2).unsqueeze(-2)
-        self._to_qkvg = side_by_side(self._y.dtype, q, k, v, gate)
+    def __init__(self, x: Tensor, mask: Tensor | None, key: Tensor | None, *others: Any) -> None:
+        self._norm, *self._to_qkvg, self._to_out, self._to_bias = in_pairs(others[:-8])
+        self._kernel, self._heads, starting, self._transpose_bias, self._inf, self._eps, *adding = others[-8:]
+        self._key, (self._dropout, shared_axis) = key, adding
+        # One node on a transposed view is the other node on the tensor as it lies.
+        self._swapped = surely(x.stride(-3) < x.stride(-2))
+        self._x, self._starting = self._as_given(x), starting != self._swapped
+        self._shared_axis = (-5 - shared_axis if self._swapped else shared_axis) if self._dropout else None
+        self._mask = None if mask is None else (mask if starting else mask.mT)[..., None, None, :]
 
     def at_once(self) -> Tensor:
-        *qkvg, pair_bias = project(self._y, *self._to_qkvg, self._to_pair_bias())
-        return self._attend(qkvg, pair_bias, self._mask)
+        *qkvg, pair_bias, x = self._projected(self._x, [*self._to_qkvg, self._to_bias])
+        return self._as_given(self._attend(qkvg, pair_bias, self._mask, x))
 
     def in_chunks(self, size: int) -> Tensor:
-        y, mask = self._y, self._mask
-        (pair_bias,) = project(y, self._to_pair_bias())
-        axis, updates = -3 if self._starting else -2, []
-        for index, rows in enumerate(y.split(size, axis)):
-            rows_mask = None if mask is None else mask[..., index * size : (index + 1) * size, :, :, :]
-            update = self._attend(list(project(rows.contiguous(), *self._to_qkvg)), pair_bias, rows_mask)
+        x, mask, axis, updates = self._x, self._mask, -3 if self._starting else -2, []
+        if self._kernel == "torch":
+            pair_bias, _ = self._projected(x, [self._to_bias])
+        else:
+            pair_bias = norm_linear(x, *self._norm, *self._to_bias, eps=self._eps)
+        for index, rows in enumerate(x.split(size, axis)):
+            first, count = index * size, rows.shape[axis]
+            *qkvg, rows = self._projected(rows.contiguous(), self._to_qkvg)
+            update = self._attend(qkvg, pair_bias, None if mask is None else mask.narrow(-4, first, count), rows)
             if torch.is_grad_enabled():
                 updates.append(update)
-            else:  # nothing reads these rows of y again, so the result needs no memory of its own
-                rows.copy_(update)
-        return torch.cat(updates, axis) if updates else y
+            else:  # a `cat` would hold the result twice
+                updates = updates or [update.new_empty(x.shape)]
+                updates[0].narrow(axis, first, count).copy_(update)
+        return self._as_given(torch.cat(updates, axis) if torch.is_grad_enabled() else updates[0])
 
-    def _to_pair_bias(self) -> Projection:
-        (weight, bias), spare, dtype = self._to_bias, -self._heads % _ALIGNED_WIDTH, self._y.dtype
-        return Projection(
-            F.pad(weight, (0, 0, 0, spare)).to(dtype), None if bias is None else F.pad(bias, (0, spare)).to(dtype)
-        )
+    def _projected(self, x: Tensor, linears: Sequence[Weights]) -> Sequence[Tensor]:
+        """Each Linear of the norm of x, and then x to add the update to."""
+        if self._kernel == "torch":
+            y = torch_norm(x, self._norm, self._eps)
+            return *(torch_linear(y, linear) for linear in linears), x
+        if self._dropout is not None and len(linears) == 5 and can_carry(x):
+            return inputs_carrying(x, self._norm, linears, self._eps)
+        weights, biases = [linear.weight for linear in linears], [linear.bias for linear in linears]
+        return *attention_inputs(x, *self._norm, weights, biases, eps=self._eps), x
+
+    def _as_given(self, pairs: Tensor) -> Tensor:
+        return pairs.transpose(-2, -3) if self._swapped else pairs
 
     def _by_row(self, pairs: Tensor) -> Tensor:
         """`[*, I, J, C]` as `[*, row, token, C]`, and back."""
         return pairs if self._starting else pairs.transpose(-2, -3)
 
-    def _attend(self, qkvg: list[Tensor], pair_bias: Tensor, mask: Tensor | None) -> Tensor:
+    def _attend(self, qkvg: list[Tensor], pair_bias: Tensor, mask: Tensor | None, x: Tensor) -> Tensor:
         # Only views swap the axes. opkit's kernel reads them in place and writes in q's order, so every tensor and
-        # gradient of either node lies in memory as y does.
+        # gradient of either node lies in memory as x does.
         *qkv, gate = qkvg
         q, k, v = (self._by_row(part).unflatten(-1, (self._heads, -1)).transpose(-2, -3) for part in qkv)
-        bias = self._by_row(pair_bias[..., : self._heads]).movedim(-1, -3).unsqueeze(-4)
+        bias = self._by_row(pair_bias).movedim(-1, -3).unsqueeze(-4)
         if self._transpose_bias:
             bias = bias.transpose(-1, -2)
         heads = self._by_row(KERNELS[self._kernel](q, k, v, bias, mask, self._inf).transpose(-2, -3).flatten(-2))
-        gated = gate.sigmoid() * heads if self._kernel == "torch" else sigmoid_gate(gate, heads)
-        return torch_linear(gated, self._to_out)
+        residual = None if self._dropout is None else x
+        if self._kernel == "torch":
+            update = torch_linear(gate.sigmoid() * heads, self._to_out)
+            return update if residual is None else residual + update
+        dropout = self._dropout or 0.0
+        return gated_linear(
+            gate, heads, *self._to_out, residual, dropout=dropout, shared_dim=self._shared_axis, key=self._key
+        )
 
 
 class TriangleAttentionStartingNode(TriangleAttention):

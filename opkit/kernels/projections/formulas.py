@@ -64,12 +64,12 @@ class NormedLinears:
         """Of x, the norm's weight and bias, and then `parameters`."""
         normed, rounded = self._normed, self._round(self._normed)
         y = plus(times(rounded, self._norm_weight), self._norm_bias)
-        grad_y, of_parameters = None, []
+        scaled, grad_y, of_parameters = None, None, []
         for grad, weight in zip(map(as_rows, grads), self._weights, strict=True):
-            grad_y = self._round(plus(grad @ weight, grad_y))
+            grad_y = plus(grad @ weight, grad_y)
+            scaled = self._round(plus(grad @ self._round(times(weight, self._norm_weight)), scaled))
             of_parameters += [grad.mT @ y, grad]
-        assert grad_y is not None
-        scaled = times(grad_y, self._norm_weight)
+        assert grad_y is not None and scaled is not None
         along = normed * (scaled * normed).mean(-1, keepdim=True)
         grad_x = self._rstd * (scaled - scaled.mean(-1, keepdim=True) - along)
         return [grad_x.view(self._shape), grad_y * rounded, grad_y, *of_parameters]

@@ -22,11 +22,12 @@ _PARAMETERS = {
     for name, rank in (("weight", 2), ("bias", 1))
 }
 _SIZES = dict.fromkeys(("rows", "hidden", "pairs"), int32)
-_PASS = {**pointers("weights vectors"), **_SIZES, **pointers("x q k v gate")}
+_PASS = {**_SIZES, **pointers("x q k v gate")}
 _FUSED = {
-    "attention_inputs_arrange": {**_PARAMETERS, "hidden": int32, "pairs": int32, **pointers("weights vectors")},
-    FORWARD: {**_PASS, **pointers("pair"), "eps": float32},
-    BACKWARD: {**_PASS, "pair": any_view(2), **pointers("carried grad_x normed_x packed_pair")}
+    "attention_inputs_arrange": {**_PARAMETERS, "hidden": int32, "pairs": int32, **pointers("weights vectors")}
+    | {"folded": int32},
+    FORWARD: {**pointers("weights vectors"), **_PASS, **pointers("pair"), "eps": float32},
+    BACKWARD: {**pointers("weights"), **_PASS, "pair": any_view(2), **pointers("carried grad_x normed_x packed_pair")}
     | {"eps": float32, "streamed": int32},
     "attention_inputs_sums": {**_SIZES, **pointers("normed_x q k v gate packed_pair"), "sums": view(3, "real")},
 }
@@ -42,12 +43,13 @@ class Form:
     backward_groups: int
     sum_groups: int
     sum_stages: int
+    stages: int = 0
 
 
 FORMS = {  # by the width, and whether the GPU is a Hopper
     (64, True): Form(4, 3, 5, 6),
     (128, True): Form(3, 3, 3, 8),
-    (256, True): Form(2, 2, 3, 7),
+    (256, True): Form(2, 2, 3, 7, 6),
     (64, False): Form(3, 3, 5, 4),
     (128, False): Form(3, 2, 3, 4),
     (256, False): Form(2, 2, 2, 4),
@@ -65,7 +67,7 @@ def _call(gpu: Gpu, t: Call) -> tuple[launches.NormedLinears, bool]:
 
 
 class _Fused:
-    def __init__(self, call: launches.NormedLinears) -> None:
+    def __init__(self, call: launches.NormedLinears, backward: bool) -> None:
         gpu, t, key = call.gpu, call.t, (call.width, call.gpu.limits.arch == 90)
         self._call, self._gpu, self._t = call, gpu, t
         self._form, self._variant = FORMS[key], launches.tile_variant_name(*key)
@@ -73,12 +75,13 @@ class _Fused:
         self._pieces, self._piece_bytes = 4 * t.sizes.H // TILE + (t.sizes.P > 0), 2 * TILE * call.width
         rows = self._pieces * TILE
         self._arranged = gpu.scratch(rows * call.width, call.operand), gpu.scratch(2 * call.width + rows, gpu.real)
-        arguments = *(getattr(t, name) for name in _PARAMETERS), *self._sizes[1:], *self._arranged
+        arguments = *(getattr(t, name) for name in _PARAMETERS), *self._sizes[1:], *self._arranged, int(backward)
         gpu.launch("attention_inputs_arrange", rows, call.width, *arguments, variant=self._variant)
 
     def _pass(self, symbol: str, slices: int, groups: int, held: int, *others: Any) -> None:
         grid, shared = self._call.tile_grid(slices, groups * TILE), held * self._piece_bytes
-        arguments = *self._arranged, *self._sizes, self._call.x, *others
+        arguments = *self._arranged[: 1 + (symbol == FORWARD)], *self._sizes, self._call.x, *others
+        groups += symbol == BACKWARD and self._form.stages > 0 and self._gpu.limits.arch == 90
         self._gpu.launch(symbol, grid, 128 * groups, *arguments, shared=shared, variant=self._variant)
 
     def forward(self) -> None:
@@ -91,9 +94,9 @@ class _Fused:
         grads = [call.matrix(getattr(t, f"grad_{part}")) for part in PARTS[:4]]
         widths, wanted = (call.width, ceil_div(t.sizes.P, 8) * 8), call.wants_parameters()
         normed_x, packed_pair = (gpu.scratch((call.tokens, n), call.operand) if wanted else None for n in widths)
-        streamed = self._pieces * self._piece_bytes > gpu.limits.shared_bytes
+        streamed = self._pieces * self._piece_bytes > gpu.limits.shared_bytes or self._form.stages > 0
         self._pass(
-            *(BACKWARD, 1, self._form.backward_groups, STREAMED_PIECES if streamed else self._pieces, *grads),
+            *(BACKWARD, 1, self._form.backward_groups, (self._form.stages or STREAMED_PIECES) if streamed else self._pieces, *grads),
             *(t.grad_pair.reshape(call.tokens, t.sizes.P), call.matrix(carried), call.rows_for("grad_x", gpu.dtype)),
             *(normed_x, packed_pair, t.eps, int(streamed)),
         )
@@ -113,7 +116,7 @@ class _Fused:
 def forward(gpu: Gpu, t: Call) -> None:
     call, fuses = _call(gpu, t)
     if fuses:
-        _Fused(call).forward()
+        _Fused(call, backward=False).forward()
     else:
         call.staged_forward([getattr(t, part) for part in PARTS])
     if t.carry:
@@ -123,7 +126,7 @@ def forward(gpu: Gpu, t: Call) -> None:
 def backward(gpu: Gpu, t: Call) -> None:
     (call, fuses), carried = _call(gpu, t), t.grad_carried if t.carry else None
     if fuses:
-        _Fused(call).backward(carried)
+        _Fused(call, backward=True).backward(carried)
     else:
         call.staged_backward([getattr(t, f"grad_{part}") for part in PARTS], carried)
     call.finish()

@@ -4,6 +4,7 @@
 
 #include <opkit/projections/outer.cuh>
 #include <opkit/projections/tiles.cuh>
+#include <opkit/weight_stream.cuh>
 
 namespace attention_inputs {
 
@@ -36,7 +37,7 @@ struct Normed {
 
   OPKIT_INLINE Normed(const Packed<Storage, width>& x, int half, float eps) : x(x), half(half) {
     shift = mean_of<width>(*this);
-    shift += mean_of<width>(*this);  // takes out the rounding error, so a constant row gives 0
+    if (sizeof(Storage) == 4) shift += mean_of<width>(*this);  // so a constant row gives 0, as one of 16 bits does anyway
     scale = rsqrtf(mean_of<width>([&](int run, int k) { return (*this)(run, k) * (*this)(run, k); }) + eps);
   }
 
@@ -45,15 +46,16 @@ struct Normed {
 
 #define LINEAR(part) AnyView<2> part##_weight, AnyView<1> part##_bias
 
-// A block has one output channel.
+// A block has one output channel. For backward, the norm's weight is folded in.
 OPKIT_KERNEL(attention_inputs_arrange)
 (AnyView<1> norm_weight, AnyView<1> norm_bias, LINEAR(q), LINEAR(k), LINEAR(v), LINEAR(gate), LINEAR(pair), int hidden,
- int pairs, Operand* weights, float* vectors) {
+ int pairs, Operand* weights, float* vectors, int folded) {
   const int row = blockIdx.x, c = threadIdx.x, part = row / hidden, own = row % hidden;
   const bool exists = row < 4 * hidden + pairs;
   const auto weight = picked(part, q_weight, k_weight, v_weight, gate_weight, pair_weight);
   const auto bias = picked(part, q_bias, k_bias, v_bias, gate_bias, pair_bias);
-  weights[tiled_place(row, c, width)] = narrow<Operand>(exists ? weight.load(own, c) : 0);
+  const float factor = folded ? value_or(norm_weight, c, 1) : 1;
+  weights[tiled_place(row, c, width)] = narrow<Operand>(exists ? weight.load(own, c) * factor : 0);
   if (c == 0) vectors[biases_at + row] = exists ? value_or(bias, own, 0) : 0;
   if (row == 0) {
     vectors[norm_weight_at + c] = value_or(norm_weight, c, 1);
@@ -68,7 +70,7 @@ OPKIT_KERNEL(attention_inputs_forward, group_size* variant::forward_groups, 1)
   const Parts<Operand> parts{q, k, v, gate, hidden};
   const int all = parts.pieces() + (pairs > 0), first = all * blockIdx.x / gridDim.x;
   const int end = all * (blockIdx.x + 1) / gridDim.x;
-  Tokens tokens = Tokens::of_group(rows);
+  Tokens tokens = Tokens::of_group(rows, variant::forward_groups);
   tokens.prefetch<width>(x, width);
   copy_weights(dynamic_shared<Operand>(), weights + first * piece_size, (end - first) * piece_size);
   commit_copies(), wait_for_tiles();
@@ -105,20 +107,20 @@ OPKIT_KERNEL(attention_inputs_forward, group_size* variant::forward_groups, 1)
 }
 
 // Backward needs every piece for each tile. Where they do not all fit, the block's warpgroups keep step, and stream them.
-struct Pieces {
+struct OwnPieces {
   static constexpr int stages = 3;
   const Operand* weights;
   int count;
   bool streamed;
   unsigned turn = 0;
 
-  OPKIT_INLINE Pieces(const Operand* weights, int count, bool streamed)
+  OPKIT_INLINE OwnPieces(const Operand* weights, int count, bool streamed)
       : weights(weights), count(count), streamed(streamed) {
     copy_weights(buffer(0), weights, (streamed ? 1 : count) * piece_size), commit_copies();
     if (streamed) fetch(1, 1);
     else wait_for_tiles();
   }
-  OPKIT_INLINE ~Pieces() { wait_for_copies(); }
+  OPKIT_INLINE ~OwnPieces() { wait_for_copies(); }
 
   OPKIT_INLINE static Operand* buffer(unsigned index) { return dynamic_shared<Operand>() + index * piece_size; }
 
@@ -127,8 +129,10 @@ struct Pieces {
     commit_copies();
   }
 
-  // The pieces must be taken in order.
-  OPKIT_INLINE WideTile<Operand> take(int piece) {
+  int next = 0;
+  OPKIT_INLINE void release() { next = next + 1 == count ? 0 : next + 1; }
+  OPKIT_INLINE WideTile<Operand> take() {
+    const int piece = next;
     if (streamed) {
       wait_for_tiles<1>();  // this piece has landed, and all have finished with the one before
       fetch(turn + 2, piece + 2);
@@ -137,15 +141,28 @@ struct Pieces {
   }
 };
 
+#if OPKIT_VARIANT_stages
+using Stream = WeightStream<Operand, piece_size, variant::stages, variant::backward_groups>;
+constexpr int backward_threads = Stream::threads;
+#else
+constexpr int backward_threads = group_size * variant::backward_groups;
+#endif
+
 // The gradient of x. For the weights' gradients, if they are wanted: the normalised x, and the pair bias's gradient in
 // rows of whole packs.
-OPKIT_KERNEL(attention_inputs_backward, group_size* variant::backward_groups, 1)
-(const Operand* weights, const float* vectors, int rows, int hidden, int pairs, const Storage* x, const Operand* q,
+OPKIT_KERNEL(attention_inputs_backward, backward_threads, 1)
+(const Operand* weights, int rows, int hidden, int pairs, const Storage* x, const Operand* q,
  const Operand* k, const Operand* v, const Operand* gate, OperandView<2> pair, const Storage* carried,
  Storage* grad_x, Operand* normed_x, Operand* packed_pair, float eps, int streamed) {
   const Parts<const Operand> grads{q, k, v, gate, hidden};
-  Pieces pieces(weights, grads.pieces() + (pairs > 0), streamed);
-  for (Tokens tokens = Tokens::of_group(rows); tokens.block_has_any(); tokens = tokens.next()) {
+  const unsigned count = grads.pieces() + (pairs > 0);
+#if OPKIT_VARIANT_stages
+  const unsigned tiles = ((rows - 1) / (64 * variant::backward_groups) - blockIdx.y) / gridDim.y + 1;
+  Stream::run({weights, count, count * tiles}, [&](Stream& pieces) {
+#else
+  OwnPieces pieces(weights, count, streamed);
+#endif
+  for (Tokens tokens = Tokens::of_group(rows, variant::backward_groups); tokens.block_has_any(); tokens = tokens.next()) {
     Packed<Operand, 64> ahead[4];
     unrolled<4>([&](int i) { ahead[i] = tokens.load<64>(grads.at(i), hidden); });
     Sums<width> of_y{};
@@ -158,7 +175,7 @@ OPKIT_KERNEL(attention_inputs_backward, group_size* variant::backward_groups, 1)
         if (pairs > 0 && tokens.has(threadIdx.x % 2)) prefetch(&pair(tokens.first + threadIdx.x % 2 * 8, 0));
       }
       unrolled<4>([&](int i) {
-        of_y.start<true>(ahead[i], pieces.take(first + i), true), of_y.finish();
+        of_y.start<true>(ahead[i], pieces.take(), true), of_y.finish(), pieces.release();
         if (!last) ahead[i] = tokens.load<64>(grads.at(first + 4 + i), hidden);
       });
     }
@@ -172,7 +189,7 @@ OPKIT_KERNEL(attention_inputs_backward, group_size* variant::backward_groups, 1)
         });
       });
       if (packed_pair && lane_channel() < pairs) tokens.store(grad, packed_pair, (pairs + 7) / 8 * 8);
-      of_y.start<true>(grad, pieces.take(grads.pieces()), true), of_y.finish();
+      of_y.start<true>(grad, pieces.take(), true), of_y.finish(), pieces.release();
     }
 
     unrolled<2>([&](int half) {
@@ -184,12 +201,10 @@ OPKIT_KERNEL(attention_inputs_backward, group_size* variant::backward_groups, 1)
         unrolled<width / 32>([&](int run) { rounded.fill(run, half, [&](int i) { return normed(run, i); }); });
         if (tokens.has(half)) rounded.store(half, tokens.row(normed_x, width, half));
       }
-      const auto scaled = [&](int run, int i) {
-        return of_y(run, half, i) * own_values(vectors + norm_weight_at + 32 * run)[i];
-      };
-      result.load(half, tokens.row(carried, width, half), carried && tokens.has(half));
+      const auto scaled = [&](int run, int i) { return of_y(run, half, i); };
       const float mean = mean_of<width>(scaled);
       const float along = mean_of<width>([&](int run, int i) { return scaled(run, i) * normed(run, i); });
+      result.load(half, tokens.row(carried, width, half), carried && tokens.has(half));
       unrolled<width / 32>([&](int run) {
         result.fill(run, half, [&](int i) {
           return normed.scale * (scaled(run, i) - mean - normed(run, i) * along) + result(run, half, i);
@@ -198,6 +213,9 @@ OPKIT_KERNEL(attention_inputs_backward, group_size* variant::backward_groups, 1)
       if (grad_x && tokens.has(half)) result.store(half, tokens.row(grad_x, width, half));
     });
   }
+#if OPKIT_VARIANT_stages
+  });
+#endif
 }
 
 // A block's share of the tokens, in the sums for the weights' gradients. Each warpgroup has one piece. A stage holds 32

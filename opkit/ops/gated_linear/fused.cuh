@@ -41,7 +41,7 @@ OPKIT_KERNEL(gated_linear_forward, group_size* variant::forward_groups, 1)
  const Operand* gate, const Operand* values, const float* biases, const Storage* residual, Storage* out) {
   const Dropout<unsigned> dropout{bits, unsigned(inner), unsigned(span), scale};
   const int channels = width * gridDim.x, first = width * blockIdx.x;
-  Tokens tokens = Tokens::of_group(rows);
+  Tokens tokens = Tokens::of_group(rows, variant::forward_groups);
   auto own_gate = tokens.load<64>(gate, hidden), own_values = tokens.load<64>(values, hidden);
   for (int h = 0; h < hidden; h += 64)
     copy_weights(dynamic_shared<Operand>() + h * width, weights + h * channels + 64 * first, 64 * width);
@@ -95,19 +95,19 @@ OPKIT_KERNEL(gated_linear_backward, group_size* variant::backward_groups, 1)
  const Operand* gate, const Operand* values, const Storage* grad_out, Operand* grad_gate, Operand* grad_values,
  View<float, 3> sums) {
   const Dropout<unsigned> dropout{bits, unsigned(inner), unsigned(span), scale};
-  const int first = 64 * blockIdx.x, group = threadIdx.x / group_size;
+  const int first = 64 * blockIdx.x, group = threadIdx.x / group_size, groups = blockDim.x / group_size;
   Operand* const staged_grad = dynamic_shared<Operand>() + 64 * (width + group * (width + 64));
   Operand* const staged_gated = staged_grad + 64 * width;
   const auto fetch = [&](Tokens tokens) {
     tokens.prefetch<width>(grad_out, width);
     tokens.prefetch<64>(gate + first, hidden), tokens.prefetch<64>(values + first, hidden);
   };
-  fetch(Tokens::of_group(rows));
+  fetch(Tokens::of_group(rows, groups));
   copy_weights(dynamic_shared<Operand>(), weights + first * width, 64 * width);
   commit_copies(), wait_for_tiles();
 
   OuterSums<width, 64> outer;
-  for (Tokens tokens = Tokens::of_group(rows); tokens.group_has_any(); tokens = tokens.next()) {
+  for (Tokens tokens = Tokens::of_group(rows, groups); tokens.group_has_any(); tokens = tokens.next()) {
     constexpr int step = width == 128 ? 128 : 64;  // as many as the registers hold
     Sums<64> of_gated;
     Packed<Operand, 64> own_gate, own_values;
@@ -142,7 +142,7 @@ OPKIT_KERNEL(gated_linear_backward, group_size* variant::backward_groups, 1)
     fence_shared(), sync_group();
     if (sums) outer.add<64>(staged_grad, staged_gated);
   }
-  float* const corner = &sums(blockIdx.y * (blockDim.x / group_size) + group, 0, 0);
+  float* const corner = &sums(blockIdx.y * groups + group, 0, 0);
   if (sums) outer.store(corner + first, first == 0 ? corner + hidden : nullptr, sums.strides[1]);
 }
 

@@ -12,12 +12,13 @@ using namespace fragments;
 
 // A lane's two tokens.
 struct Tokens {
-  int first, rows;
+  int first, rows, groups;
 
-  OPKIT_INLINE static Tokens of_group(int rows) {
-    return {int((blockIdx.y * (blockDim.x / group_size) + threadIdx.x / group_size) * 64 + lane_token(0)), rows};
+  // The first tile, where so many of a block's warpgroups take tiles.
+  OPKIT_INLINE static Tokens of_group(int rows, int groups) {
+    return {int((blockIdx.y * groups + threadIdx.x / group_size) * 64 + lane_token(0)), rows, groups};
   }
-  OPKIT_INLINE Tokens next() const { return {int(first + gridDim.y * (blockDim.x / 2)), rows}; }
+  OPKIT_INLINE Tokens next() const { return {int(first + gridDim.y * groups * 64), rows, groups}; }
 
   OPKIT_INLINE bool has(int half) const { return first + 8 * half < rows; }
   OPKIT_INLINE bool group_has_any() const { return first - lane_token(0) < rows; }
