@@ -19,6 +19,7 @@ EXPLAINED_AT = {
     "triangle_attention": "triangle.md#attention",
     "transition": "triangle.md#transition",
     "triangle_multiplicative_update": "triangle.md#triangle-multiplication",
+    **dict.fromkeys(("attention_inputs", "gated_linear", "norm_linear"), "triangle.md#around-an-attention"),
     "neighbor_pairs": "neighbors.md#the-list",
     "neighbor_list": "neighbors.md#crystals",
     "pair_gradients": "neighbors.md#gradients-of-a-list",

@@ -27,7 +27,7 @@ COPIED_OPS["sample"] = "effects"
 
 # On the emulator each of these compiles several generated ops.
 DEEP_TRANSFORMS = re.compile(r"third_order|hessian|backward3|(jvp|jacfwd|jacrev)_(jvp|jac)|forward_over_backward")
-LARGE_OPS = ("triangle", "attention", "transition")
+LARGE_OPS = ("triangle", "attention", "transition", "gated_linear", "norm_linear")
 
 
 def is_slow_by_kind(item):

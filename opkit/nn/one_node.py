@@ -86,7 +86,9 @@ class _Graph:
         """The output, and then what backward needs beside the inputs."""
         saved = list(tensors)
 
-        def pack(tensor: Tensor) -> int:
+        def pack(tensor: Tensor) -> int | Tensor:
+            if not tensor.numel():  # it has no values to follow, and no address, without which backward is not replayed
+                return torch.empty_like(tensor, requires_grad=False)
             place = next((i for i, other in enumerate(saved) if other is not None and _same(tensor, other)), len(saved))
             if place == len(saved):
                 saved.append(tensor.detach())
@@ -97,7 +99,7 @@ class _Graph:
         # Each edge is a view's, since torch 2.7 lets the node of a Python function die with its tensor.
         linked = [_Link.apply(anchor, t).view_as(t) if w else t for t, w in zip(tensors, self._wanted, strict=True)]  # type: ignore[no-untyped-call]
         self._edges = [get_gradient_edge(t) for t, wants in zip(linked, self._wanted, strict=True) if wants]
-        with saved_tensors_hooks(pack, lambda place: _lent.take(place)):
+        with saved_tensors_hooks(pack, lambda place: _lent.take(place) if isinstance(place, int) else place):
             out = self._layer(linked)
         self._root = get_gradient_edge(out.view_as(out))
         results = [out.detach(), *saved[len(tensors) :]]

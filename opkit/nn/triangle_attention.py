@@ -88,17 +88,19 @@ class TriangleAttention(PlainNumbers):
         transposed: bool = False,
         chunk_size: int | None = None,
         kernel: str | None = None,
+        transpose_bias: bool = False,
     ) -> Tensor:
         """x + dropout(update), with one dropout mask for all places along `shared_axis` of x.
 
         With `transposed`, the update is the transpose of that of the transposed x and mask. This is how a block of
-        Protenix or OpenFold makes an ending node of a starting one.
+        Protenix or OpenFold makes an ending node of a starting one. OpenFold3's also sets `transpose_bias`, which swaps
+        the two token axes of the pair bias.
         """
         kernel, dropout = ATTENTION.choose(kernel), _CHANCES.accept(dropout, f"{type(self).__name__}: dropout")
         if dropout > 0 and (kernel == "torch" or chunk_size is not None or shared_axis not in (-3, -2)):
-            update = self._compute(x, mask, chunk_size, kernel, False, transposed)
+            update = self._compute(x, mask, chunk_size, kernel, transpose_bias, transposed)
             return with_residual(update, x, dropout, shared_axis)
-        return self._compute(x, mask, chunk_size, kernel, False, transposed, dropout, shared_axis)
+        return self._compute(x, mask, chunk_size, kernel, transpose_bias, transposed, dropout, shared_axis)
 
     def _parts(self) -> Sequence[Any]:
         """The norm and the Linears. A patched module has them under its host's names."""

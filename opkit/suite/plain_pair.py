@@ -1,4 +1,4 @@
-"""`opkit.nn.PairBlock` in plain torch, or on cuEquivariance's two kernels, to compare it with."""
+"""`opkit.nn.PairBlock` and its attention in plain torch, or on cuEquivariance's two kernels, to compare them with."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from opkit.nn import PairBlock, TriangleAttention
+from opkit.nn import PairBlock, TriangleAttention, TriangleAttentionStartingNode
 from opkit.nn.libraries import call_cuequivariance
+from opkit.nn.precision import product_dtype
 
 _FP64_ROWS = 64
 
@@ -39,30 +40,55 @@ class PlainPairBlock(nn.Module):
     def forward(self, z: Tensor, mask: Tensor) -> Tensor:
         for multiplication in (self.tri_mul_out, self.tri_mul_in):
             z = z + _run(partial(multiplication, triangle_multiplicative=self.kernels), z, mask)
-        z = z + _run(partial(self._attention, self.tri_att_start), z, mask)
-        z = z + _run(partial(self._attention, self.tri_att_end), z.transpose(1, 2), mask.mT).transpose(1, 2)
+        z = z + _run(partial(_attention, self.tri_att_start, self.kernels), z, mask)
+        z = z + _run(partial(_attention, self.tri_att_end, self.kernels), z.transpose(1, 2), mask.mT).transpose(1, 2)
         return z + _run(self._transition, z)
-
-    def _attention(self, module: TriangleAttention, z: Tensor, mask: Tensor) -> Tensor:
-        y, mha = _normed(z, module.layer_norm), module.mha
-        linears = mha.linear_q, mha.linear_k, mha.linear_v
-        q, k, v = (linear(y).unflatten(3, (module.no_heads, -1)).transpose(2, 3) for linear in linears)
-        bias, kept = module.linear(y).permute(0, 3, 1, 2)[:, None].contiguous(), mask.bool()[:, :, None, None]
-        if self.kernels == "cuequivariance":
-            heads = call_cuequivariance("triangle_attention", q, k, v, bias.float(), mask=kept.contiguous())
-        elif z.dtype == torch.float64:
-            chunks = zip(*(tensor.split(_FP64_ROWS, 1) for tensor in (q, k, v, kept)), strict=True)
-            heads = torch.cat([_run(_attend, *chunk, bias) for chunk in chunks], 1)
-        else:
-            heads = _attend(q, k, v, kept, bias)
-        out: Tensor = mha.linear_o(mha.linear_g(y).sigmoid() * heads.transpose(2, 3).flatten(3))
-        return out
 
     def _transition(self, z: Tensor) -> Tensor:
         module = self.transition
         y = _normed(z, module.layer_norm)
         out: Tensor = module.linear_out(F.silu(module.linear_gate(y)) * module.linear_up(y))
         return out
+
+
+class PlainAttentionNode(nn.Module):
+    """z plus a starting node's update. It has the keys of `AttentionNode`, and random weights."""
+
+    def __init__(self, *sizes: int) -> None:
+        super().__init__()
+        self.node = TriangleAttentionStartingNode(*sizes)
+        randomize(self.node)
+        self.kernels = "torch"  # or "cuequivariance"
+
+    def forward(self, z: Tensor, mask: Tensor) -> Tensor:
+        return z + _attention(self.node, self.kernels, z, mask)
+
+
+class AttentionNode(nn.Module):
+    """The same on opkit's kernels."""
+
+    def __init__(self, *sizes: int) -> None:
+        super().__init__()
+        self.node = TriangleAttentionStartingNode(*sizes)
+
+    def forward(self, z: Tensor, mask: Tensor) -> Tensor:
+        return self.node.add_to(z, mask)
+
+
+def _attention(module: TriangleAttention, kernels: str, z: Tensor, mask: Tensor) -> Tensor:
+    y, mha = _normed(z, module.layer_norm), module.mha
+    linears = mha.linear_q, mha.linear_k, mha.linear_v
+    q, k, v = (linear(y).unflatten(3, (module.no_heads, -1)).transpose(2, 3) for linear in linears)
+    bias, kept = module.linear(y).permute(0, 3, 1, 2)[:, None].contiguous(), mask.bool()[:, :, None, None]
+    if kernels == "cuequivariance":
+        heads = call_cuequivariance("triangle_attention", q, k, v, bias.float(), mask=kept.contiguous())
+    elif z.dtype == torch.float64:
+        chunks = zip(*(tensor.split(_FP64_ROWS, 1) for tensor in (q, k, v, kept)), strict=True)
+        heads = torch.cat([_run(_attend, *chunk, bias) for chunk in chunks], 1)
+    else:
+        heads = _attend(q, k, v, kept, bias)
+    out: Tensor = mha.linear_o(mha.linear_g(y).sigmoid() * heads.transpose(2, 3).flatten(3))
+    return out
 
 
 def _run(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -75,7 +101,7 @@ def _run(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 
 def _normed(z: Tensor, norm: nn.LayerNorm) -> Tensor:
     # Cast once: autocast would make, and keep, a copy for each Linear.
-    return F.layer_norm(z, norm.normalized_shape, norm.weight, norm.bias, norm.eps).to(z.dtype)
+    return F.layer_norm(z, norm.normalized_shape, norm.weight, norm.bias, norm.eps).to(product_dtype(z))
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, kept: Tensor, bias: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -69,6 +70,19 @@ def test_under_a_checkpoint(block, reentrant):
         torch.testing.assert_close(z.grad, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_each_step_draws_its_own_dropout(block, checkpointed):
+    block.dropout, (z, mask), outputs = 0.25, inputs(block), []
+    for step in range(STEPS):
+        torch.manual_seed(step)
+        found = results(partial(checkpoint, block, use_reentrant=False) if checkpointed else block, block, z, mask)
+        torch.manual_seed(step)
+        with opkit.backend("reference"):
+            torch.testing.assert_close(found, results(block, block, z, mask), rtol=5e-4, atol=5e-4)
+        outputs.append(found[0])
+    assert not torch.equal(outputs[-1], outputs[-2])
+
+
 def test_saved_tensors_may_come_back_in_another_layout(block):
     def run(*arguments):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous().clone(), lambda t: t):
@@ -112,6 +126,7 @@ def test_a_changed_input_is_refused_and_a_changed_result_is_not(block):
     for _ in range(2):
         z, mask = inputs(block)
         block.tri_att_start(z, mask).mul_(2).sum().backward()
+        block.tri_att_start.add_to(z.transpose(0, 1), mask).mul_(2).sum().backward()
         out = block.tri_att_start(z, mask)
         z.detach().add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -43,6 +43,40 @@ def test_dropout_shares_its_mask_along_one_token_axis(name, shared_axis, device)
     assert torch.equal(block.eval()(z), z + 3)
 
 
+def test_whatever_wraps_a_layers_call_still_runs():
+    block, z, seen = opkit.nn.PairBlock(8, 4, 4, 2, 1, dropout=0.25), torch.randn(5, 5, 8), []
+    plain_pair.randomize(block)
+
+    def run():
+        torch.manual_seed(0)
+        return block(z)
+
+    expected = run()
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, args: seen.append(module)):
+        torch.testing.assert_close(run(), expected)
+    assert set(block.children()) < set(seen)
+
+    class Silent(opkit.nn.TriangleAttention):
+        def forward(self, x, *args):
+            return seen.append("subclass") or x * 0
+
+    block.tri_att_start = Silent(8, 4, 2)
+    block.tri_mul_in.forward = lambda z, mask, **options: seen.append("instance") or z * 0
+    run()
+    assert seen[-2:] == ["instance", "subclass"]
+
+
+@pytest.mark.parametrize("residual", [torch.bfloat16, torch.float32])
+def test_the_nodes_row_passes_its_checks(residual, monkeypatch):
+    monkeypatch.setattr(verify, "launching", lambda run: run())  # the formulas stand in for the kernels
+    ours, eager = make_calls(models.attention_node(7, 32, residual), torch.device("cpu"))
+    step = Step(ours, torch.device("cpu"), backward=True)
+    verify.verify(step, eager)
+    ours.function.node.starting = False
+    with pytest.raises(verify.WrongResultError):
+        verify.verify(step, eager)
+
+
 def test_the_benchmarks_row_passes_its_checks(monkeypatch):
     monkeypatch.setattr(verify, "launching", lambda run: run())  # the formulas stand in for the kernels
     ours, eager = make_calls(models.pair_block(6, SIZES), torch.device("cpu"))

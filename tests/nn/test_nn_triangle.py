@@ -109,24 +109,65 @@ def test_chunks_bound_the_memory_of_inference(name):
     assert peaks[0] < 2.2 and peaks[1] > 6
 
 
+@pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize("name", NODES)
-def test_neither_node_copies_or_adds_a_whole_pair(name, kernel_device):
+def test_neither_node_copies_or_adds_a_whole_pair(name, adds, kernel_device):
     module, (x, mask) = random_module(name, 16, 8, 2, device=kernel_device), draw_pair((2,), 9, 16, kernel_device)
-    x.requires_grad_()
+    x = (x.transpose(1, 2) if adds else x).detach().requires_grad_()
     upstream = torch.randn_like(x)
-    # The profiler also sees inside an op. The projections must not notice it, or they would take the plain formula.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("opkit.nn.projections.nobody_watches", lambda tensors, **options: True)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
-            out = module(x, mask)
-            out.backward(upstream)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        out = module.add_to(x, mask, dropout=0.25) if adds else module(x, mask)
+        torch.autograd.grad(out, [x, *module.parameters()], upstream)
     whole = {
         event.name
         for event in profile.events()
         if any(torch.Size(shape).numel() >= x.numel() for shape in event.input_shapes if shape)
     }
-    assert "aten::addmm_" in whole and out.is_contiguous()
+    assert "aten::addmm_" in whole and out.stride() == x.stride()
     assert not whole & {"aten::copy_", "aten::clone", "aten::add", "aten::add_", "aten::zero_", "aten::fill_"}
+
+
+def added_by_formula(module, x, mask, dropout=0.0, shared_axis=-3, transposed=False, **_):
+    seen = (x.transpose(-2, -3), mask.mT) if transposed else (x, mask)
+    update = attention_formula(module, *seen)
+    return opkit.dropout_add(update.transpose(-2, -3) if transposed else update, x, dropout, shared_dims=shared_axis)
+
+
+@pytest.mark.parametrize(
+    ("name", "swapped", "options"),
+    [
+        (NODES[0], False, {}),
+        (NODES[0], False, {"dropout": 0.25, "transposed": True, "shared_axis": -2}),
+        (NODES[0], True, {"dropout": 0.25}),
+        (NODES[1], True, {"dropout": 0.5, "transposed": True, "shared_axis": -2}),
+        (NODES[1], False, {"dropout": 0.25, "shared_axis": 0}),
+        (NODES[1], True, {"chunk_size": 2}),
+        (NODES[1], False, {"dropout": 0.25, "chunk_size": 2}),
+        (NODES[0], True, {"transposed": True, "kernel": "torch"}),
+        (NODES[0], False, {"dropout": 0.25, "kernel": "torch"}),
+    ],
+)
+def test_add_to_is_the_sum_with_dropout_adds_mask(name, swapped, options, device):
+    module, (x, mask) = random_module(name, 12, 8, 2, bias=True, device=device), draw_pair((2,), 5, 12, device)
+    x = x.transpose(1, 2) if swapped else x
+    torch.manual_seed(1)
+    found = results(module, x, mask, call=type(module).add_to, **options)
+    torch.manual_seed(1)
+    with opkit.backend("reference"):
+        expected = results(copy.deepcopy(module).double(), x.double(), mask, call=added_by_formula, **options)
+    assert_near(found, expected, FP32)
+
+
+def test_add_to_keeps_an_fp32_residual_under_autocast(device):
+    module, (x, mask) = opkit.nn.TriangleAttention(12, 8, 2).to(device), draw_pair((), 5, 12, device)
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(module.add_to(x, mask, dropout=0.25), x)  # a fresh update is zeros
+        assert module.add_to(x.bfloat16(), mask).dtype == torch.bfloat16
+
+
+def test_add_to_refuses_a_bad_dropout():
+    with pytest.raises(InputError, match="TriangleAttention: dropout"):
+        opkit.nn.TriangleAttention(12, 8, 2).add_to(torch.zeros(3, 3, 12), dropout=-0.5)
 
 
 @pytest.mark.parametrize("flags", [(False, False), (True, False), (False, True), (True, True)])

@@ -82,6 +82,9 @@ CASES = {
     "quantize": ("BC", lambda x: x * torch.mul(*opkit.quantize(x, torch.int8))),
     "adamw_step": ("BC", adamw_step),
     "transition": ("BCD D D ED DE ED E D", lambda *tensors: opkit.transition(*tensors, residual=True)),
+    "norm_linear": ("BCD D D ED E", opkit.norm_linear),
+    "attention_inputs": ("BCD D D ED FD", lambda x, *t: opkit.attention_inputs(x, *t[:2], [t[2]] * 4 + [t[3]])[4]),
+    "gated_linear": ("BCD BCD ED E BCE", lambda *tensors: opkit.gated_linear(*tensors, dropout=0.5, shared_dim=0)),
     "gather_messages": (
         "AB CB",
         lambda messages, states: opkit.gather_messages(neighbors_of(messages, states), states),

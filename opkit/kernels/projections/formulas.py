@@ -63,13 +63,15 @@ class NormedLinears:
     def gradients(self, grads: Sequence[Tensor]) -> list[Tensor]:
         """Of x, the norm's weight and bias, and then `parameters`."""
         normed, rounded = self._normed, self._round(self._normed)
-        y = plus(times(rounded, self._norm_weight), self._norm_bias)
-        scaled, grad_y, of_parameters = None, None, []
+        scaled = of_norm_weight = of_norm_bias = normed.new_zeros(())
+        of_parameters = []
         for grad, weight in zip(map(as_rows, grads), self._weights, strict=True):
-            grad_y = plus(grad @ weight, grad_y)
-            scaled = self._round(plus(grad @ self._round(times(weight, self._norm_weight)), scaled))
-            of_parameters += [grad.mT @ y, grad]
-        assert grad_y is not None and scaled is not None
+            scaled = self._round(scaled + grad @ self._round(times(weight, self._norm_weight)))
+            outer, total = grad.mT @ rounded, grad.sum(0)[:, None]
+            shifted = None if self._norm_bias is None else total * self._norm_bias
+            of_parameters += [plus(times(outer, self._norm_weight), shifted), grad]
+            of_norm_weight = of_norm_weight + (outer * weight).sum(0)
+            of_norm_bias = of_norm_bias + (total * weight).sum(0)
         along = normed * (scaled * normed).mean(-1, keepdim=True)
         grad_x = self._rstd * (scaled - scaled.mean(-1, keepdim=True) - along)
-        return [grad_x.view(self._shape), grad_y * rounded, grad_y, *of_parameters]
+        return [grad_x.view(self._shape), of_norm_weight, of_norm_bias, *of_parameters]

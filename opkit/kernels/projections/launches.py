@@ -17,6 +17,7 @@ ROWS = {"rows": int64, "width": int32}
 
 _MOST_FUSED_TOKENS = 2**30  # those kernels count them in 32 bits
 _SLOTS = 5
+TUNE: Any = {'bits': 0, 'name': ''}
 _LINEAR = {"weight": any_view(2), "grad_weight": any_view(2), "grad_bias": any_view(1)}
 GRADIENT_KERNELS = {
     "projections_gradients": {
@@ -51,7 +52,7 @@ def tile_variant(
     """For kernels on <opkit/projections/tiles.cuh>. Those of an fp32 op multiply in bf16."""
     return Variant(
         tile_variant_name(width, hopper),
-        {"fused": True, "autocast": int(dtype == torch.float32), "width": width, **constants},
+        {"fused": True, "autocast": int(dtype == torch.float32), "width": width, "tune": TUNE["bits"], **constants},
         list(kernels),
         min_arch=90 if hopper else 80,
         exact_arch="90a" if hopper else None,
@@ -61,7 +62,7 @@ def tile_variant(
 
 
 def tile_variant_name(width: int, hopper: bool) -> str:
-    return f"{'hopper' if hopper else 'fused'}_c{width}"
+    return f"{'hopper' if hopper else 'fused'}_c{width}{TUNE['name']}"
 
 
 class Launches:

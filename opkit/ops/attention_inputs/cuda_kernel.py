@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opkit.core import ceil_div
-from opkit.core.custom import Call, Gpu, Variant, any_view, float32, int32, pointers, view
+from opkit.core.custom import Call, Gpu, Variant, any_view, float32, int32, pointer, pointers, view
 from opkit.kernels.projections import launches
 from opkit.kernels.projections.launches import TILE
 
@@ -16,18 +16,15 @@ MOST_PAIRS = 32
 STREAMED_PIECES = 3
 SUMMED_TOKENS = 32  # in a stage of the kernel for the parameters
 
-_PARAMETERS = {
-    f"{part}_{name}": any_view(rank if part != "norm" else 1)
-    for part in ("norm", *PARTS)
-    for name, rank in (("weight", 2), ("bias", 1))
-}
+_WEIGHTS = {f"{part}_weight": any_view(2) for part in PARTS}
+_PARAMETERS = {"norm_weight": any_view(1), "norm_bias": any_view(1), **_WEIGHTS}
+_PARAMETERS |= {f"{part}_bias": any_view(1) for part in PARTS}
 _SIZES = dict.fromkeys(("rows", "hidden", "pairs"), int32)
 _PASS = {**_SIZES, **pointers("x q k v gate")}
 _FUSED = {
-    "attention_inputs_arrange": {**_PARAMETERS, "hidden": int32, "pairs": int32, **pointers("weights vectors")}
-    | {"folded": int32},
-    FORWARD: {**pointers("weights vectors"), **_PASS, **pointers("pair"), "eps": float32},
-    BACKWARD: {**pointers("weights"), **_PASS, "pair": any_view(2), **pointers("carried grad_x normed_x packed_pair")}
+    FORWARD: {**_PASS, "pair": pointer, "eps": float32, **_PARAMETERS},
+    "attention_inputs_arrange": {"norm_weight": any_view(1), **_WEIGHTS, "hidden": int32, "pairs": int32, "weights": pointer},
+    BACKWARD: {"weights": pointer, **_PASS, "pair": any_view(2), **pointers("carried grad_x normed_x packed_pair")}
     | {"eps": float32, "streamed": int32},
     "attention_inputs_sums": {**_SIZES, **pointers("normed_x q k v gate packed_pair"), "sums": view(3, "real")},
 }
@@ -67,38 +64,40 @@ def _call(gpu: Gpu, t: Call) -> tuple[launches.NormedLinears, bool]:
 
 
 class _Fused:
-    def __init__(self, call: launches.NormedLinears, backward: bool) -> None:
+    def __init__(self, call: launches.NormedLinears) -> None:
         gpu, t, key = call.gpu, call.t, (call.width, call.gpu.limits.arch == 90)
         self._call, self._gpu, self._t = call, gpu, t
         self._form, self._variant = FORMS[key], launches.tile_variant_name(*key)
         self._sizes = call.tokens, t.sizes.H, t.sizes.P
         self._pieces, self._piece_bytes = 4 * t.sizes.H // TILE + (t.sizes.P > 0), 2 * TILE * call.width
-        rows = self._pieces * TILE
-        self._arranged = gpu.scratch(rows * call.width, call.operand), gpu.scratch(2 * call.width + rows, gpu.real)
-        arguments = *(getattr(t, name) for name in _PARAMETERS), *self._sizes[1:], *self._arranged, int(backward)
-        gpu.launch("attention_inputs_arrange", rows, call.width, *arguments, variant=self._variant)
 
-    def _pass(self, symbol: str, slices: int, groups: int, held: int, *others: Any) -> None:
-        grid, shared = self._call.tile_grid(slices, groups * TILE), held * self._piece_bytes
-        arguments = *self._arranged[: 1 + (symbol == FORWARD)], *self._sizes, self._call.x, *others
-        groups += symbol == BACKWARD and self._form.stages > 0 and self._gpu.limits.arch == 90
-        self._gpu.launch(symbol, grid, 128 * groups, *arguments, shared=shared, variant=self._variant)
+    def _launch(self, symbol: str, grid: Any, threads: int, *arguments: Any, shared: int = 0) -> None:
+        self._gpu.launch(symbol, grid, threads, *arguments, shared=shared, variant=self._variant)
 
     def forward(self) -> None:
-        t, slices = self._t, ceil_div(self._pieces, self._gpu.limits.shared_bytes // self._piece_bytes)
-        outputs = (getattr(t, part) for part in PARTS)
-        self._pass(FORWARD, slices, self._form.forward_groups, ceil_div(self._pieces, slices), *outputs, t.eps)
+        call, t, groups = self._call, self._t, self._form.forward_groups
+        norm_bytes, with_biases = 8 * call.width, self._piece_bytes + 4 * TILE
+        slices = ceil_div(self._pieces, (self._gpu.limits.shared_bytes - norm_bytes) // with_biases)
+        self._launch(
+            *(FORWARD, call.tile_grid(slices, groups * TILE), 128 * groups, *self._sizes, call.x),
+            *(getattr(t, name) for name in (*PARTS, "eps", *_PARAMETERS)),
+            shared=norm_bytes + ceil_div(self._pieces, slices) * with_biases,
+        )
 
     def backward(self, carried: torch.Tensor | None) -> None:
-        call, gpu, t = self._call, self._gpu, self._t
+        call, gpu, t, groups = self._call, self._gpu, self._t, self._form.backward_groups
+        weights = gpu.scratch((self._pieces * TILE, call.width), call.operand)
+        self._launch("attention_inputs_arrange", *weights.shape, t.norm_weight, *call.weights, *self._sizes[1:], weights)
         grads = [call.matrix(getattr(t, f"grad_{part}")) for part in PARTS[:4]]
         widths, wanted = (call.width, ceil_div(t.sizes.P, 8) * 8), call.wants_parameters()
         normed_x, packed_pair = (gpu.scratch((call.tokens, n), call.operand) if wanted else None for n in widths)
         streamed = self._pieces * self._piece_bytes > gpu.limits.shared_bytes or self._form.stages > 0
-        self._pass(
-            *(BACKWARD, 1, self._form.backward_groups, (self._form.stages or STREAMED_PIECES) if streamed else self._pieces, *grads),
+        self._launch(
+            *(BACKWARD, call.tile_grid(1, groups * TILE), 128 * (groups + (self._form.stages > 0 and gpu.limits.arch == 90))),
+            *(weights, *self._sizes, call.x, *grads),
             *(t.grad_pair.reshape(call.tokens, t.sizes.P), call.matrix(carried), call.rows_for("grad_x", gpu.dtype)),
             *(normed_x, packed_pair, t.eps, int(streamed)),
+            shared=self._piece_bytes * ((self._form.stages or STREAMED_PIECES) if streamed else self._pieces),
         )
         if wanted:
             call.parameter_gradients(self._sums(normed_x, *grads, packed_pair))
@@ -108,15 +107,14 @@ class _Fused:
         grid = self._call.tile_grid(ceil_div(self._pieces, groups), SUMMED_TOKENS * self._form.sum_stages)
         sums = gpu.scratch((grid[1], self._pieces * TILE, width + launches.SPARE_COLUMNS), gpu.real)
         shared = self._form.sum_stages * SUMMED_TOKENS * (width + groups * TILE) * 2
-        arguments = *self._sizes, *matrices, sums
-        gpu.launch("attention_inputs_sums", grid, 128 * groups, *arguments, shared=shared, variant=self._variant)
+        self._launch("attention_inputs_sums", grid, 128 * groups, *self._sizes, *matrices, sums, shared=shared)
         return sums
 
 
 def forward(gpu: Gpu, t: Call) -> None:
     call, fuses = _call(gpu, t)
     if fuses:
-        _Fused(call, backward=False).forward()
+        _Fused(call).forward()
     else:
         call.staged_forward([getattr(t, part) for part in PARTS])
     if t.carry:
@@ -126,7 +124,7 @@ def forward(gpu: Gpu, t: Call) -> None:
 def backward(gpu: Gpu, t: Call) -> None:
     (call, fuses), carried = _call(gpu, t), t.grad_carried if t.carry else None
     if fuses:
-        _Fused(call, backward=True).backward(carried)
+        _Fused(call).backward(carried)
     else:
         call.staged_backward([getattr(t, f"grad_{part}") for part in PARTS], carried)
     call.finish()

@@ -13,7 +13,6 @@ using namespace opkit::projections;
 using variant::width;
 
 constexpr int piece_size = 64 * width;
-enum Vector { norm_weight_at = 0, norm_bias_at = width, biases_at = 2 * width };
 
 // q, k, v and the gate, or their gradients, as pieces.
 template <class T> struct Parts {
@@ -44,52 +43,50 @@ struct Normed {
   OPKIT_INLINE float operator()(int run, int k) const { return (x(run, half, k) - shift) * scale; }
 };
 
-#define LINEAR(part) AnyView<2> part##_weight, AnyView<1> part##_bias
-
-// A block has one output channel. For backward, the norm's weight is folded in.
-OPKIT_KERNEL(attention_inputs_arrange)
-(AnyView<1> norm_weight, AnyView<1> norm_bias, LINEAR(q), LINEAR(k), LINEAR(v), LINEAR(gate), LINEAR(pair), int hidden,
- int pairs, Operand* weights, float* vectors, int folded) {
-  const int row = blockIdx.x, c = threadIdx.x, part = row / hidden, own = row % hidden;
-  const bool exists = row < 4 * hidden + pairs;
-  const auto weight = picked(part, q_weight, k_weight, v_weight, gate_weight, pair_weight);
-  const auto bias = picked(part, q_bias, k_bias, v_bias, gate_bias, pair_bias);
-  const float factor = folded ? value_or(norm_weight, c, 1) : 1;
-  weights[tiled_place(row, c, width)] = narrow<Operand>(exists ? weight.load(own, c) * factor : 0);
-  if (c == 0) vectors[biases_at + row] = exists ? value_or(bias, own, 0) : 0;
-  if (row == 0) {
-    vectors[norm_weight_at + c] = value_or(norm_weight, c, 1);
-    vectors[norm_bias_at + c] = value_or(norm_bias, c, 0);
-  }
-}
+#define EACH_PART(name) q_##name, k_##name, v_##name, gate_##name, pair_##name
+#define EACH_PART_AS(Type, name) Type q_##name, Type k_##name, Type v_##name, Type gate_##name, Type pair_##name
 
 // A block keeps a slice of the pieces in shared memory, and its warpgroups go their own ways.
 OPKIT_KERNEL(attention_inputs_forward, group_size* variant::forward_groups, 1)
-(const Operand* weights, const float* vectors, int rows, int hidden, int pairs, const Storage* x, Operand* q,
- Operand* k, Operand* v, Operand* gate, Operand* pair, float eps) {
+(int rows, int hidden, int pairs, const Storage* x, Operand* q, Operand* k, Operand* v, Operand* gate, Operand* pair,
+ float eps, AnyView<1> norm_weight, AnyView<1> norm_bias, EACH_PART_AS(AnyView<2>, weight),
+ EACH_PART_AS(AnyView<1>, bias)) {
   const Parts<Operand> parts{q, k, v, gate, hidden};
   const int all = parts.pieces() + (pairs > 0), first = all * blockIdx.x / gridDim.x;
   const int end = all * (blockIdx.x + 1) / gridDim.x;
   Tokens tokens = Tokens::of_group(rows, variant::forward_groups);
   tokens.prefetch<width>(x, width);
-  copy_weights(dynamic_shared<Operand>(), weights + first * piece_size, (end - first) * piece_size);
-  commit_copies(), wait_for_tiles();
+
+  float* const norm = dynamic_shared<float>() + (end - first) * piece_size / 2, * const biases = norm + 2 * width;
+  for (int c = threadIdx.x; c < width; c += blockDim.x)
+    norm[c] = value_or(norm_weight, c, 1), norm[width + c] = value_or(norm_bias, c, 0);
+  for (int i = threadIdx.x; i < 64 * (end - first); i += blockDim.x) {
+    const int row = 64 * first + i;
+    biases[i] = row < 4 * hidden + pairs ? value_or(picked(row / hidden, EACH_PART(bias)), row % hidden, 0) : 0;
+  }
+#pragma unroll 1
+  for (int piece = first + threadIdx.x / group_size; piece < end; piece += variant::forward_groups) {
+    const int part = 64 * piece / hidden;
+    arrange<width>(dynamic_shared<Operand>() + (piece - first) * piece_size, picked(part, EACH_PART(weight)),
+                   64 * piece % hidden, 0, part < 4 ? hidden : pairs);
+  }
+  fence_shared(), __syncthreads();
+
   for (; tokens.group_has_any(); tokens = tokens.next()) {
     const auto raw = tokens.load<width>(x, width);
     const Normed normed[2] = {{raw, 0, eps}, {raw, 1, eps}};
     Packed<Operand, width> y;
     unrolled<width / 32>([&](int run) {
-      const auto weight = own_values(vectors + norm_weight_at + 32 * run);
-      const auto bias = own_values(vectors + norm_bias_at + 32 * run);
+      const auto weight = own_values(norm + 32 * run);
+      const auto bias = own_values(norm + width + 32 * run);
       unrolled<2>([&](int half) { y.fill(run, half, [&](int i) { return normed[half](run, i) * weight[i] + bias[i]; }); });
     });
 #pragma unroll 1
     for (int piece = first; piece < end; ++piece) {
       Sums<64> sums;
       sums.start(y, WideTile<Operand>::at(dynamic_shared<Operand>()) + (piece - first) * (width / 64));
-      if (piece == max(first, end - 3)) tokens.next().prefetch<width>(x, width);  // earlier, stores would push it out
-      const float* const biases = vectors + biases_at + 64 * piece;
-      const Pack<float, 8> bias[2] = {own_values(biases), own_values(biases + 32)};
+      if (!(variant::tune & 1) && piece == max(first, end - 3)) tokens.next().prefetch<width>(x, width);  // earlier, stores would push it out
+      const Pack<float, 8> bias[2] = {own_values(biases + 64 * (piece - first)), own_values(biases + 64 * (piece - first) + 32)};
       sums.finish();
       if (piece < parts.pieces()) {
         Packed<Operand, 64> result;
@@ -104,6 +101,15 @@ OPKIT_KERNEL(attention_inputs_forward, group_size* variant::forward_groups, 1)
       }
     }
   }
+}
+
+// For backward, with the norm's weight folded in. A block has one output channel.
+OPKIT_KERNEL(attention_inputs_arrange)
+(AnyView<1> norm_weight, EACH_PART_AS(AnyView<2>, weight), int hidden, int pairs, Operand* weights) {
+  const int row = blockIdx.x, c = threadIdx.x;
+  const auto weight = picked(row / hidden, EACH_PART(weight));
+  const float value = row < 4 * hidden + pairs ? weight.load(row % hidden, c) * value_or(norm_weight, c, 1) : 0;
+  weights[tiled_place(row, c, width)] = narrow<Operand>(value);
 }
 
 // Backward needs every piece for each tile. Where they do not all fit, the block's warpgroups keep step, and stream them.
@@ -169,7 +175,7 @@ OPKIT_KERNEL(attention_inputs_backward, backward_threads, 1)
 #pragma unroll 1
     for (int first = 0; first < grads.pieces(); first += 4) {
       const bool last = first + 4 == grads.pieces();
-      if (last) {
+      if (last && !(variant::tune & 1)) {
         tokens.prefetch<width>(x, width);
         if (carried) tokens.prefetch<width>(carried, width);
         if (pairs > 0 && tokens.has(threadIdx.x % 2)) prefetch(&pair(tokens.first + threadIdx.x % 2 * 8, 0));

@@ -2,12 +2,30 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import layer_norm, linear
 
-from opkit.core import Custom, flag, integers, shaped
+from opkit.core import Custom, Workload, flag, integers, shaped
 from opkit.errors import InputError
+from opkit.kernels.projections import samples
 from opkit.kernels.projections.declaring import NORM_SCALARS, NORMED, WIDTHS, parameter, projected, with_autocast
 
 _PARTS = {"q": "H", "k": "H", "v": "H", "gate": "H", "pair": "P"}
+
+
+def _baseline(x: Tensor, norm_weight: Tensor, norm_bias: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    y = layer_norm(x, x.shape[-1:], norm_weight, norm_bias)
+    return tuple(linear(y, weight) for weight in weights)
+
+
+def _workload(tokens: int, width: int) -> Workload:
+    weights = (samples.weight(outputs, width) for outputs in (*[width] * 4, width // 32))
+    return Workload(
+        f"N={tokens} C={width} bf16",
+        (samples.pairs(tokens, width), *samples.norm(width), *weights),
+        function=lambda x, norm_weight, norm_bias, *weights: attention_inputs(x, norm_weight, norm_bias, weights),
+        baseline=_baseline,
+    )
+
 
 _op = Custom(
     __file__,
@@ -23,6 +41,7 @@ _op = Custom(
     drawn={"C": (8, 1, 37), "H": (8, 1, 19), "P": (2, 0, 9)},
     flops=lambda s: (2 * s.batch * s.C * (4 * s.H + s.P), 4 * s.batch * s.C * (4 * s.H + s.P)),
     replay=True,
+    workloads=[_workload(768, 128), _workload(500, 128), _workload(384, 256)],
 )
 
 

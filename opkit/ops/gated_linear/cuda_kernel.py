@@ -15,10 +15,9 @@ PTX, FORWARD, BACKWARD = "gated_linear", "gated_linear_forward", "gated_linear_b
 GROUPS = {64: (4, 3), 128: (3, 2), 256: (2, 2)}  # a block's warpgroups in each direction, as the registers allow
 
 _DROPOUT = {"bits": pointer, "inner": int64, "span": int64, "scale": real}
-_PASS = {"weights": pointer, "rows": int32, "hidden": int32, **_DROPOUT, **pointers("gate values")}
+_PASS = {"weight": any_view(2), "rows": int32, "hidden": int32, **_DROPOUT, **pointers("gate values")}
 _FUSED = {
-    "gated_linear_arrange": {"weight": any_view(2), "bias": any_view(1), "hidden": int32, **pointers("weights biases")},
-    FORWARD: {**_PASS, **pointers("biases residual out")},
+    FORWARD: {**_PASS, "bias": any_view(1), **pointers("residual out")},
     BACKWARD: {**_PASS, **pointers("grad_out grad_gate grad_values"), "sums": view(3, "real")},
 }
 _STAGED = launches.GRADIENT_KERNELS | {
@@ -48,7 +47,7 @@ class _Call(launches.Launches):
         self.bits = None if t.noise is None else self._drawn()
         self.dropout = self.bits, t.sizes.I, t.sizes.S * t.sizes.I, 1.0 if t.noise is None else t.scale
         # The output channels whose weights a block of the fused forward can hold.
-        self.slices = [n for n in FUSED_WIDTHS if n <= self.width and 2 * n * self.hidden <= gpu.limits.shared_bytes]
+        self.slices = [n for n in FUSED_WIDTHS if n <= self.width and self._forward_bytes(n) <= gpu.limits.shared_bytes]
         self.fuses = self.suits_tiles(self.width, self.hidden) and bool(self.slices)
 
     def _drawn(self) -> Tensor:
@@ -57,25 +56,19 @@ class _Call(launches.Launches):
         self.staged("gated_linear_draw", ceil_div(bits.numel(), 128), 128, rows, self.width, t.noise, t.p, bits)
         return bits
 
-    def _variant(self, width: int) -> str:
-        return launches.tile_variant_name(width, self.gpu.limits.arch == 90)
+    def _forward_bytes(self, width: int) -> int:
+        return width * (2 * self.hidden + 4)
 
-    def _arranged(self, bias: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
-        gpu = self.gpu
-        arranged = gpu.scratch(self.width * self.hidden, self.operand), gpu.scratch(self.width, gpu.real)
-        arguments = self.t.weight, bias, self.hidden, *arranged
-        gpu.launch("gated_linear_arrange", self.width, 128, *arguments, variant=self._variant(width))
-        return arranged
-
-    def _pass(self, symbol: str, width: int, grid: Any, groups: int, shared: int, weights: Tensor, *others: Any) -> None:
-        arguments = weights, self.tokens, self.hidden, *self.dropout, *self.factors, *others
-        self.gpu.launch(symbol, grid, 128 * groups, *arguments, shared=shared, variant=self._variant(width))
+    def _pass(self, symbol: str, width: int, grid: Any, groups: int, shared: int, *others: Any) -> None:
+        arguments = self.t.weight, self.tokens, self.hidden, *self.dropout, *self.factors, *others
+        variant = launches.tile_variant_name(width, self.gpu.limits.arch == 90)
+        self.gpu.launch(symbol, grid, 128 * groups, *arguments, shared=shared, variant=variant)
 
     def fused_forward(self, residual: Tensor | None) -> None:
         width = self.slices[-1]
-        groups, (weights, biases) = GROUPS[width][0], self._arranged(self.t.bias, width)
+        groups = GROUPS[width][0]
         grid = self.tile_grid(self.width // width, groups * TILE)
-        self._pass(FORWARD, width, grid, groups, 2 * width * self.hidden, weights, biases, residual, self.t.out)
+        self._pass(FORWARD, width, grid, groups, self._forward_bytes(width), self.t.bias, residual, self.t.out)
 
     def staged_forward(self, residual: Tensor | None) -> None:
         t, gated = self.t, self.gpu.scratch((self.tokens, self.hidden), self.operand)
@@ -94,8 +87,7 @@ class _Call(launches.Launches):
         grid, sums = self.tile_grid(hidden // TILE, groups * TILE), None
         if t.grad_weight is not None or t.grad_bias is not None:
             sums = self.gpu.scratch((grid[1] * groups, width, hidden + launches.SPARE_COLUMNS), self.gpu.real)
-        shared, (weights, _) = weights_bytes + groups * group_bytes, self._arranged(None, width)
-        self._pass(BACKWARD, width, grid, groups, shared, weights, grad_out, *grads, sums)
+        self._pass(BACKWARD, width, grid, groups, weights_bytes + groups * group_bytes, grad_out, *grads, sums)
         if sums is not None:
             self.add_splits(sums[..., :hidden], sums[..., hidden], [(None, t.grad_weight, t.grad_bias)])
 
@@ -122,3 +114,5 @@ def backward(gpu: Gpu, t: Call) -> None:
     grads = (call.rows_for(name, call.operand) for name in ("grad_gate", "grad_values"))
     (call.fused_backward if call.fuses else call.staged_backward)(call.matrix(t.grad_out), *grads)
     call.finish()
+    if t.grad_residual is not None:  # autograd never asks for it
+        t.grad_residual.copy_(t.grad_out)

@@ -27,25 +27,21 @@ template <int Width> struct Kept {
   }
 };
 
-// A block has one output channel.
-OPKIT_KERNEL(gated_linear_arrange)(AnyView<2> weight, AnyView<1> bias, int hidden, Operand* weights, float* biases) {
-  const int c = blockIdx.x;
-  for (int h = threadIdx.x; h < hidden; h += blockDim.x)
-    weights[h / 64 * 64 * gridDim.x + tiled_place(c, h % 64, 64)] = narrow<Operand>(weight.load(c, h));
-  if (threadIdx.x == 0) biases[c] = value_or(bias, c, 0);
-}
-
 // A slice is `width` of the output channels.
 OPKIT_KERNEL(gated_linear_forward, group_size* variant::forward_groups, 1)
-(const Operand* weights, int rows, int hidden, const unsigned char* bits, int64 inner, int64 span, float scale,
- const Operand* gate, const Operand* values, const float* biases, const Storage* residual, Storage* out) {
+(AnyView<2> weight, int rows, int hidden, const unsigned char* bits, int64 inner, int64 span, float scale,
+ const Operand* gate, const Operand* values, AnyView<1> bias, const Storage* residual, Storage* out) {
   const Dropout<unsigned> dropout{bits, unsigned(inner), unsigned(span), scale};
   const int channels = width * gridDim.x, first = width * blockIdx.x;
   Tokens tokens = Tokens::of_group(rows, variant::forward_groups);
   auto own_gate = tokens.load<64>(gate, hidden), own_values = tokens.load<64>(values, hidden);
-  for (int h = 0; h < hidden; h += 64)
-    copy_weights(dynamic_shared<Operand>() + h * width, weights + h * channels + 64 * first, 64 * width);
-  commit_copies(), wait_for_tiles();
+  float* const biases = dynamic_shared<float>() + hidden * width / 2;
+  for (int c = threadIdx.x; c < width; c += blockDim.x) biases[c] = value_or(bias, first + c, 0);
+#pragma unroll 1
+  for (int tile = threadIdx.x / group_size; tile < hidden * width / wide_tile_size; tile += variant::forward_groups)
+    arrange<64>(dynamic_shared<Operand>() + tile * wide_tile_size, weight, first + 64 * tile % width, 64 * tile / width * 64, channels);
+  fence_shared(), __syncthreads();
+
   for (; tokens.group_has_any(); tokens = tokens.next()) {
     Sums<width> sums{};
 #pragma unroll 1
@@ -58,7 +54,7 @@ OPKIT_KERNEL(gated_linear_forward, group_size* variant::forward_groups, 1)
       const Tokens later = last ? tokens.next() : tokens;
       const int column = last ? 0 : h + 64;
       own_gate = later.load<64>(gate + column, hidden), own_values = later.load<64>(values + column, hidden);
-      if (residual && h == max(hidden - 128, 0)) tokens.prefetch<width>(residual + first, channels);
+      if (!(variant::tune & 1) && residual && h == max(hidden - 128, 0)) tokens.prefetch<width>(residual + first, channels);
       sums.start(gated, WideTile<Operand>::at(dynamic_shared<Operand>() + h * width), true), sums.finish();
     }
     constexpr int step = width == 64 || sizeof(Storage) == 4 ? 64 : 128;  // as many as the registers hold
@@ -67,10 +63,10 @@ OPKIT_KERNEL(gated_linear_forward, group_size* variant::forward_groups, 1)
       const Kept<step> kept(dropout, tokens, column, channels);
       auto result = Tokens{tokens.first, residual ? rows : 0}.load<step>(residual + column, channels);
       unrolled<step / 32>([&](int run) {
-        const auto bias = projections::own_values(biases + column + 32 * run);
+        const auto own_bias = projections::own_values(biases + step * part + 32 * run);
         unrolled<2>([&](int half) {
           result.fill(run, half, [&](int i) {
-            const float update = sums(step / 32 * part + run, half, i) + bias[i];
+            const float update = sums(step / 32 * part + run, half, i) + own_bias[i];
             return dropout(update, kept.bytes[run][half], i) + result(run, half, i);
           });
         });
@@ -91,7 +87,7 @@ template <int Width> OPKIT_INLINE void stage(const Packed<Operand, Width>& value
 
 // A slice is one piece. Each warpgroup leaves its share of the sums for the parameters' gradients, if they are wanted.
 OPKIT_KERNEL(gated_linear_backward, group_size* variant::backward_groups, 1)
-(const Operand* weights, int rows, int hidden, const unsigned char* bits, int64 inner, int64 span, float scale,
+(AnyView<2> weight, int rows, int hidden, const unsigned char* bits, int64 inner, int64 span, float scale,
  const Operand* gate, const Operand* values, const Storage* grad_out, Operand* grad_gate, Operand* grad_values,
  View<float, 3> sums) {
   const Dropout<unsigned> dropout{bits, unsigned(inner), unsigned(span), scale};
@@ -103,8 +99,10 @@ OPKIT_KERNEL(gated_linear_backward, group_size* variant::backward_groups, 1)
     tokens.prefetch<64>(gate + first, hidden), tokens.prefetch<64>(values + first, hidden);
   };
   fetch(Tokens::of_group(rows, groups));
-  copy_weights(dynamic_shared<Operand>(), weights + first * width, 64 * width);
-  commit_copies(), wait_for_tiles();
+#pragma unroll 1
+  for (int tile = group; tile < width / 64; tile += groups)
+    arrange<64>(dynamic_shared<Operand>() + tile * wide_tile_size, weight, 64 * tile, first, width);
+  fence_shared(), __syncthreads();
 
   OuterSums<width, 64> outer;
   for (Tokens tokens = Tokens::of_group(rows, groups); tokens.group_has_any(); tokens = tokens.next()) {
@@ -125,7 +123,7 @@ OPKIT_KERNEL(gated_linear_backward, group_size* variant::backward_groups, 1)
       of_gated.start<true>(grad, WideTile<Operand>::at(dynamic_shared<Operand>()) + step / 64 * part, part > 0);
       of_gated.finish();
     });
-    fetch(tokens.next());
+    if (!(variant::tune & 1)) fetch(tokens.next());
 
     Packed<Operand, 64> gated, of_gate, of_values;
     unrolled<4>([&](int j) {

@@ -3,10 +3,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-from opkit.core import Custom, random_like, reals, shaped, uniform
-from opkit.errors import DimError, InputError
+from opkit.core import Custom, Workload, random_like, reals, shaped, uniform
+from opkit.errors import DimError, InputError, InputTypeError
 from opkit.kernels.products import AUTOCASTS, autocast_of
+from opkit.kernels.projections import samples
 from opkit.kernels.projections.declaring import AUTOCAST, WIDTHS, parameter
 
 _CHANCES = reals(0, 1)
@@ -16,6 +18,11 @@ _FACTOR = shaped("... S I H", dtype="any", values=reals(-10.0, 10.0, finite=True
 def _flops(s: Any) -> tuple[int, int]:
     forward = 2 * s.batch * s.S * s.I * s.H * s.C
     return forward, 2 * forward
+
+
+def _workload(tokens: int, width: int) -> Workload:
+    pairs = samples.pairs(tokens, width)
+    return Workload(f"N={tokens} C={width} bf16", (pairs, pairs, samples.weight(width, width), None, pairs))
 
 
 # All places along S share a dropout mask. The op's dtype is the residual's, and without one the gate's.
@@ -37,6 +44,8 @@ _op = Custom(
     drawn={"S": (3, 1, 0), "I": (5, 1, 0, 23), "C": (8, 1, 37), "H": (8, 1, 19)},
     flops=_flops,
     replay=True,
+    baseline=lambda gate, values, weight, bias, residual: residual + linear(gate.sigmoid() * values, weight, bias),
+    workloads=[_workload(768, 128), _workload(500, 128), _workload(384, 256)],
 )
 
 
@@ -61,9 +70,9 @@ def gated_linear(
     tensor([13.])
     """
     p = _CHANCES.accept(dropout, "gated_linear: dropout")
-    for name, tensor in (("gate", gate), ("values", values), ("weight", weight), ("residual", residual)):
-        if not isinstance(tensor, Tensor) and (name != "residual" or tensor is not None):
-            raise _op.not_a_tensor(name, tensor)
+    _check(gate=gate, values=values, weight=weight, **({} if residual is None else {"residual": residual}))
+    if key is not None and not (isinstance(key, Tensor) and key.dim() == 0):
+        raise InputError("gated_linear: key must be what random_like gives for a 0-d tensor")
     shape = (*values.shape[:-1], *weight.shape[:1])
     if gate.shape != values.shape or not values.dim() or (residual is not None and residual.shape != shape):
         found = ", ".join(str(tuple(t.shape)) for t in (gate, values, weight, residual) if t is not None)
@@ -80,6 +89,13 @@ def gated_linear(
     autocast = AUTOCASTS.index(operand) if operand in AUTOCASTS else 0
     out: Tensor = _op(gate, values, weight, bias, residual, noise, p, 1 / (1 - p) if p < 1 else 0.0, autocast)
     return out if tokens == shape[:-1] else out.view(shape)
+
+
+def _check(**tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
+            found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise InputTypeError(f"gated_linear: {name} must be a floating-point tensor, not {found}")
 
 
 def _tokens(shape: tuple[int, ...], shared_dim: int | None, drops: bool) -> tuple[int, ...]:

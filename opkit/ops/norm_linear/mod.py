@@ -1,8 +1,16 @@
 import torch
 from torch import Tensor
+from torch.nn.functional import layer_norm, linear
 
-from opkit.core import Custom
+from opkit.core import Custom, Workload
+from opkit.kernels.projections import samples
 from opkit.kernels.projections.declaring import NORM_SCALARS, NORMED, WIDTHS, parameter, projected, with_autocast
+
+
+def _workload(tokens: int, width: int, outputs: int) -> Workload:
+    arguments = samples.pairs(tokens, width), *samples.norm(width), samples.weight(outputs, width)
+    return Workload(f"N={tokens} C={width} P={outputs} bf16", arguments)
+
 
 _op = Custom(
     __file__,
@@ -13,6 +21,8 @@ _op = Custom(
     drawn={"C": (8, 1, 37), "P": (4, 1, 19)},
     flops=lambda s: (2 * s.batch * s.C * s.P, 4 * s.batch * s.C * s.P),
     replay=True,
+    baseline=lambda x, scale, shift, weight: linear(layer_norm(x, x.shape[-1:], scale, shift), weight),
+    workloads=[_workload(768, 128, 16), _workload(500, 256, 8), _workload(768, 16, 4)],
 )
 
 

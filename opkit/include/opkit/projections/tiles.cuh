@@ -30,12 +30,35 @@ struct Tokens {
 
   template <int Width, class T> OPKIT_INLINE Packed<T, Width> load(const T* matrix, int pitch) const {
     Packed<T, Width> values;
+    if constexpr (variant::tune & 2 && sizeof(T) == 2) {
+      unrolled<Width / 16>([&](int j) {
+        auto& pack = values.runs[j % (Width / 32)][j / (Width / 32)];
+        pack = {};
+        if (has(j / (Width / 32)))
+          asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3]) : "l"(row(matrix, pitch, j / (Width / 32)) + 32 * (j % (Width / 32)) + lane_channel()));
+      });
+    } else
     unrolled<2>([&](int half) { values.load(half, row(matrix, pitch, half), has(half)); });
     return values;
   }
 
   template <class T, int Width> OPKIT_INLINE void store(const Packed<T, Width>& values, T* matrix, int pitch) const {
     unrolled<2>([&](int half) {
+      if constexpr (variant::tune & 4 && sizeof(T) == 2) {
+        // Whole lines: neighbouring tokens' lanes swap a run.
+        const bool odd = threadIdx.x & 4;
+        unrolled<Width / 64>([&](int n) {
+          Pack<T, 8> a = values.runs[2 * n][half], b = values.runs[2 * n + 1][half];
+          unrolled<4>([&](int w) {
+            const unsigned got = __shfl_xor_sync(~0u, odd ? a.words[w] : b.words[w], 4);
+            a.words[w] = odd ? got : a.words[w], b.words[w] = odd ? b.words[w] : got;
+          });
+          const int even = first + 8 * half - odd;
+          T* const at = matrix + int64(even) * pitch + 64 * n + 32 * odd + lane_channel();
+          if (even < rows) a.store_global(at);
+          if (even + 1 < rows) b.store_global(at + pitch);
+        });
+      } else
       if (has(half)) values.store(half, row(matrix, pitch, half));
     });
   }
@@ -56,6 +79,37 @@ OPKIT_INLINE Pack<float, 8> own_values(const float* vector) { return Pack<float,
 // The block's threads start to copy `count` values, a multiple of 8.
 OPKIT_INLINE void copy_weights(Operand* shared, const Operand* global, int count) {
   for (int i = 8 * threadIdx.x; i < count; i += 8 * blockDim.x) copy_async(shared + i, global + i);
+}
+
+// A warpgroup rounds 64 rows of `Columns` from a weight, as it is stored, into tiles for `Sums::start`. Its rows from
+// `end` on count as zeros. Doing this in each block saves the host a launch.
+template <int Columns>
+OPKIT_INLINE void arrange(Operand* tiles, const AnyView<2>& weight, int first_row, int first_column, int end) {
+  constexpr int packs = Columns / 8, rows_at_once = group_size / packs;
+  const int own_row = threadIdx.x % group_size / packs, column = threadIdx.x % packs * 8;
+  const auto in_packs = [&](auto example) {
+    using T = decltype(example);
+    const T* const data = static_cast<const T*>(weight.data);
+    Pack<T, 8> loaded[64 / rows_at_once] = {};
+    unrolled<64 / rows_at_once>([&](int i) {
+      const int row = first_row + own_row + i * rows_at_once;
+      if (row < end) loaded[i] = Pack<T, 8>::load(data + row * weight.strides[0] + first_column + column);
+    });
+    unrolled<64 / rows_at_once>([&](int i) {
+      const auto rounded = loaded[i].template as<Operand>();
+      unrolled<4>([&](int j) {
+        Pack<Operand, 2>{rounded.words[j]}.store(tiles + tiled_place(own_row + i * rows_at_once, column + 2 * j, Columns));
+      });
+    });
+  };
+  const bool dense = weight.strides[1] == 1 && weight.strides[0] % 8 == 0 && reinterpret_cast<int64>(weight.data) % 16 == 0;
+  if (dense && weight.dtype == DType::f32) return in_packs(float{});
+  if (dense && weight.dtype == (same_type<Operand, half> ? DType::f16 : DType::bf16)) return in_packs(Operand{});
+#pragma unroll 1
+  for (int i = threadIdx.x % group_size; i < 64 * Columns; i += group_size) {
+    const int row = i / Columns, c = i % Columns;
+    tiles[tiled_place(row, c, Columns)] = narrow<Operand>(first_row + row < end ? weight.load(first_row + row, first_column + c) : 0);
+  }
 }
 
 // Waits until the tensor cores may read all but the `Newest` groups of the block's copies.
