@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ def times(value: Tensor, factor: Tensor | None) -> Tensor:
 
 def as_rows(tensor: Tensor) -> Tensor:
     """As a matrix, for which the order of a product's sums is the same in every mode."""
-    return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    return tensor.reshape(prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 class NormedLinears:
@@ -56,7 +57,7 @@ class NormedLinears:
     def outputs(self) -> list[Tensor]:
         y = self._round(plus(times(self._round(self._normed), self._norm_weight), self._norm_bias))
         return [
-            plus(y @ weight.mT, None if bias is None else self._round(bias)).view(*self._shape[:-1], len(weight))
+            plus(y @ weight.mT, None if bias is None else self._round(bias)).view(*self._shape[:-1], weight.shape[0])
             for weight, bias in zip(self._weights, self._biases, strict=True)
         ]
 

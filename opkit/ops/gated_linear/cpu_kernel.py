@@ -23,7 +23,7 @@ def forward(
 ) -> Tensor:
     rounded = partial(as_operand, autocast)
     product = rounded(as_rows(rounded(rounded(gate).sigmoid() * rounded(values))) @ rounded(weight).mT)
-    return plus(_dropped(plus(product, bias).view(*gate.shape[:-1], len(weight)), noise, p, scale), residual)
+    return plus(_dropped(plus(product, bias).view(*gate.shape[:-1], weight.shape[0]), noise, p, scale), residual)
 
 
 def backward(
