@@ -11,6 +11,7 @@ from opkit.ops.add_bias_layer_norm.mod import add_bias_layer_norm as add_bias_la
 from opkit.ops.amax.mod import amax as amax
 from opkit.ops.amin.mod import amin as amin
 from opkit.ops.attention_core.mod import attention_core as attention_core
+from opkit.ops.attention_inputs.mod import attention_inputs as attention_inputs
 from opkit.backends.selection import backend as backend
 from opkit.ops.bce_with_logits.mod import bce_with_logits as bce_with_logits
 from opkit.ops.bias_gelu.mod import bias_gelu as bias_gelu
@@ -24,6 +25,7 @@ from opkit.ops.dropout_add.mod import dropout_add as dropout_add
 from opkit.ops.exp.mod import exp as exp
 from opkit.ops.filter_messages.mod import filter_messages as filter_messages
 from opkit.core.fuse import fuse as fuse
+from opkit.ops.gated_linear.mod import gated_linear as gated_linear
 from opkit.ops.gather_messages.mod import gather_messages as gather_messages
 from opkit.ops.gelu.mod import gelu as gelu
 from opkit.ops.huber_error.mod import huber_error as huber_error
@@ -43,6 +45,7 @@ from opkit.ops.neg.mod import neg as neg
 from opkit.ops.neighbor_list.mod import neighbor_list as neighbor_list
 from opkit.ops.neighbor_pairs.mod import neighbor_pairs as neighbor_pairs
 from opkit import nn as nn
+from opkit.ops.norm_linear.mod import norm_linear as norm_linear
 from opkit import optim as optim
 from opkit.ops.pair_gradients.mod import pair_gradients as pair_gradients
 from opkit.ops.pass_messages.mod import pass_messages as pass_messages

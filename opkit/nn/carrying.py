@@ -27,7 +27,9 @@ def inputs_carrying(x: Tensor, norm: Weights, linears: Sequence[Weights], eps: f
     x, autocast = with_autocast(x)
     tensors, backend = (x, *norm, *(tensor for linear in linears for tensor in linear)), chosen.backend
     plain, carrying = (_op.declaration.accepted((eps, autocast, carry)) for carry in (False, True))
-    call = Call(_op.binding, backend, tensors, _op.declaration.wanted(tensors), carrying)
+    wanted = _op.declaration.wanted(tensors)
+    assert wanted is not None
+    call = Call(_op.binding, backend, tensors, wanted, carrying)
     call.forward = lambda tensors: [*_op.binding.forward(backend, tensors, plain)[:-1], tensors[0]]
     results: Sequence[Tensor] = call.apply(tensors)
     return results

@@ -124,7 +124,7 @@ class TriangleAttention(PlainNumbers):
         if chunk_size is not None:
             (chunk_size,) = check_sizes(self, chunk_size=chunk_size)
         key = random_like(x.new_empty(())) if dropout else None
-        tensors = [x, mask, key, *weights_of(norm, *others, to_bias)]
+        tensors: list[Any] = [x, mask, key, *weights_of(norm, *others, to_bias)]
         starting = bool(self.starting) != bool(transposed)
         settings = kernel, self.no_heads, starting, transpose_bias, self.inf, norm.eps, dropout, shared_axis
         if chunk_size is not None and chunk_size < x.shape[-2]:

@@ -54,9 +54,9 @@ class PlainPairBlock(nn.Module):
 class PlainAttentionNode(nn.Module):
     """z plus a starting node's update. It has the keys of `AttentionNode`, and random weights."""
 
-    def __init__(self, *sizes: int) -> None:
+    def __init__(self, c_in: int, c_hidden: int, no_heads: int) -> None:
         super().__init__()
-        self.node = TriangleAttentionStartingNode(*sizes)
+        self.node = TriangleAttentionStartingNode(c_in, c_hidden, no_heads)
         randomize(self.node)
         self.kernels = "torch"  # or "cuequivariance"
 
@@ -67,9 +67,9 @@ class PlainAttentionNode(nn.Module):
 class AttentionNode(nn.Module):
     """The same on opkit's kernels."""
 
-    def __init__(self, *sizes: int) -> None:
+    def __init__(self, c_in: int, c_hidden: int, no_heads: int) -> None:
         super().__init__()
-        self.node = TriangleAttentionStartingNode(*sizes)
+        self.node = TriangleAttentionStartingNode(c_in, c_hidden, no_heads)
 
     def forward(self, z: Tensor, mask: Tensor) -> Tensor:
         return self.node.add_to(z, mask)

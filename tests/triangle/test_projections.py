@@ -45,7 +45,10 @@ def assert_no_worse_than_autocast(ours, plain, tensors, products, place, launche
     outputs = run(ours, tensors, products)
     assert launch_counts.total() - before == launches
     upstream = [torch.randn_like(out).bfloat16() for out in outputs]
-    found, single, double = with_gradients(outputs, tensors), *([t.to(d) for t in tensors] for d in (FP32, torch.double))
+    found, single, double = (
+        with_gradients(outputs, tensors),
+        *([t.to(d) for t in tensors] for d in (FP32, torch.double)),
+    )
     with opkit.backend("reference"):
         torchs = with_gradients(run(plain, single, products), single)
         truths = with_gradients(run(plain, double, None), double)

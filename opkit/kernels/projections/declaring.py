@@ -20,7 +20,7 @@ NORMED = {
     "norm_weight": parameter("C"),
     "norm_bias": parameter("C"),
 }
-NORM_SCALARS = {"eps": reals(1e-5, 0.1, strict=False), "autocast": AUTOCAST}
+NORM_SCALARS: dict[str, Any] = {"eps": reals(1e-5, 0.1, strict=False), "autocast": AUTOCAST}
 
 
 def projected(layout: str) -> TensorSpec:

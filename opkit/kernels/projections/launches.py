@@ -17,7 +17,7 @@ ROWS = {"rows": int64, "width": int32}
 
 _MOST_FUSED_TOKENS = 2**30  # those kernels count them in 32 bits
 _SLOTS = 5
-TUNE: Any = {'bits': 0, 'name': ''}
+TUNE: Any = {"bits": 0, "name": ""}
 _LINEAR = {"weight": any_view(2), "grad_weight": any_view(2), "grad_bias": any_view(1)}
 GRADIENT_KERNELS = {
     "projections_gradients": {
@@ -92,8 +92,8 @@ class Launches:
         return tensor.view(self.tokens, tensor.shape[-1])
 
     def rows_for(self, name: str, dtype: torch.dtype) -> Tensor | None:
-        """Where a kernel writes a gradient, if it is wanted. `finish` moves it, if it lies otherwise or has another dtype."""
-        grad = getattr(self.t, name)
+        """Where a kernel writes a gradient, if it is wanted. `finish` moves it to its own layout and dtype."""
+        grad: Tensor | None = getattr(self.t, name)
         if grad is None or (grad.dtype == dtype and grad.is_contiguous()):
             return grad
         self._detours.append((grad, self.gpu.scratch(grad.shape, dtype)))

@@ -6,7 +6,7 @@ from opkit.core import Sample, reals
 
 
 def pairs(tokens: int, width: int) -> Sample:
-    return Sample((tokens, tokens, width), torch.bfloat16)
+    return Sample((tokens * tokens, width), torch.bfloat16)
 
 
 def norm(width: int) -> tuple[Sample, Sample]:

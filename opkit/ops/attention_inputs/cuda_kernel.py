@@ -23,7 +23,13 @@ _SIZES = dict.fromkeys(("rows", "hidden", "pairs"), int32)
 _PASS = {**_SIZES, **pointers("x q k v gate")}
 _FUSED = {
     FORWARD: {**_PASS, "pair": pointer, "eps": float32, **_PARAMETERS},
-    "attention_inputs_arrange": {"norm_weight": any_view(1), **_WEIGHTS, "hidden": int32, "pairs": int32, "weights": pointer},
+    "attention_inputs_arrange": {
+        "norm_weight": any_view(1),
+        **_WEIGHTS,
+        "hidden": int32,
+        "pairs": int32,
+        "weights": pointer,
+    },
     BACKWARD: {"weights": pointer, **_PASS, "pair": any_view(2), **pointers("carried grad_x normed_x packed_pair")}
     | {"eps": float32, "streamed": int32},
     "attention_inputs_sums": {**_SIZES, **pointers("normed_x q k v gate packed_pair"), "sums": view(3, "real")},
@@ -81,19 +87,27 @@ class _Fused:
         self._launch(
             *(FORWARD, call.tile_grid(slices, groups * TILE), 128 * groups, *self._sizes, call.x),
             *(getattr(t, name) for name in (*PARTS, "eps", *_PARAMETERS)),
-            shared=norm_bytes + ceil_div(self._pieces, slices) * with_biases,
+            shared=216 * 1024
+            if launches.TUNE["bits"] & 16
+            else norm_bytes + ceil_div(self._pieces, slices) * with_biases,
         )
 
     def backward(self, carried: torch.Tensor | None) -> None:
         call, gpu, t, groups = self._call, self._gpu, self._t, self._form.backward_groups
         weights = gpu.scratch((self._pieces * TILE, call.width), call.operand)
-        self._launch("attention_inputs_arrange", *weights.shape, t.norm_weight, *call.weights, *self._sizes[1:], weights)
+        self._launch(
+            "attention_inputs_arrange", *weights.shape, t.norm_weight, *call.weights, *self._sizes[1:], weights
+        )
         grads = [call.matrix(getattr(t, f"grad_{part}")) for part in PARTS[:4]]
         widths, wanted = (call.width, ceil_div(t.sizes.P, 8) * 8), call.wants_parameters()
         normed_x, packed_pair = (gpu.scratch((call.tokens, n), call.operand) if wanted else None for n in widths)
         streamed = self._pieces * self._piece_bytes > gpu.limits.shared_bytes or self._form.stages > 0
         self._launch(
-            *(BACKWARD, call.tile_grid(1, groups * TILE), 128 * (groups + (self._form.stages > 0 and gpu.limits.arch == 90))),
+            *(
+                BACKWARD,
+                call.tile_grid(1, groups * TILE),
+                128 * (groups + (self._form.stages > 0 and gpu.limits.arch == 90)),
+            ),
             *(weights, *self._sizes, call.x, *grads),
             *(t.grad_pair.reshape(call.tokens, t.sizes.P), call.matrix(carried), call.rows_for("grad_x", gpu.dtype)),
             *(normed_x, packed_pair, t.eps, int(streamed)),

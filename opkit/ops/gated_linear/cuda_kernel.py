@@ -42,7 +42,7 @@ def variants(dtype: torch.dtype) -> list[Variant]:
 class _Call(launches.Launches):
     def __init__(self, gpu: Gpu, t: Call) -> None:
         super().__init__(gpu, t, t.sizes.batch * t.sizes.S * t.sizes.I)
-        self.width, self.hidden = t.sizes.C, t.sizes.H
+        self.width, self.hidden = int(t.sizes.C), int(t.sizes.H)
         self.factors = self.matrix(t.gate, self.operand), self.matrix(t.values, self.operand)
         self.bits = None if t.noise is None else self._drawn()
         self.dropout = self.bits, t.sizes.I, t.sizes.S * t.sizes.I, 1.0 if t.noise is None else t.scale
@@ -57,7 +57,7 @@ class _Call(launches.Launches):
         return bits
 
     def _forward_bytes(self, width: int) -> int:
-        return width * (2 * self.hidden + 4)
+        return width * (4 * self.hidden + 16) if launches.TUNE["bits"] & 8 else width * (2 * self.hidden + 4)
 
     def _pass(self, symbol: str, width: int, grid: Any, groups: int, shared: int, *others: Any) -> None:
         arguments = self.t.weight, self.tokens, self.hidden, *self.dropout, *self.factors, *others

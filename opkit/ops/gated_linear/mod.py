@@ -104,7 +104,9 @@ def _tokens(shape: tuple[int, ...], shared_dim: int | None, drops: bool) -> tupl
     if shared_dim is not None and (
         type(shared_dim) is not int or not -rank <= shared_dim < rank or shared_dim % rank == rank - 1
     ):
-        raise DimError(f"gated_linear: shared_dim={shared_dim!r} must be one of the {rank - 1} axes before the channels")
+        raise DimError(
+            f"gated_linear: shared_dim={shared_dim!r} must be one of the {rank - 1} axes before the channels"
+        )
     if drops and shared_dim is not None:
         axis = shared_dim % rank
         return *shape[: axis + 1], prod(shape[axis + 1 :])

@@ -5,7 +5,9 @@ from torch import Tensor
 from opkit.kernels.projections.formulas import NormedLinears
 
 
-def forward(x: Tensor, norm_weight: Any, norm_bias: Any, weight: Tensor, bias: Any, eps: float, autocast: int) -> Tensor:
+def forward(
+    x: Tensor, norm_weight: Any, norm_bias: Any, weight: Tensor, bias: Any, eps: float, autocast: int
+) -> Tensor:
     return NormedLinears(x, norm_weight, norm_bias, (weight, bias), eps, autocast).outputs()[0]
 
 
