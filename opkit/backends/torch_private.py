@@ -260,6 +260,12 @@ def runs_only_forward(module: Module) -> bool:
     return not (shared or has_hooks(module) or "forward" in module.__dict__ or module._compiled_call_impl is not None)
 
 
+def weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    """`layer.weight, layer.bias`. A module finds a parameter only after a failed lookup, which is far slower."""
+    own = getattr(layer, "_parameters", {})
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
+
+
 def detached_copy(module: Module) -> Module:
     """A shallow copy whose parameters and children can be replaced without touching the module's."""
     copied = object.__new__(type(module))

@@ -9,7 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opkit.backends.replay import is_recording
-from opkit.backends.torch_private import any_autocast, in_forward_mode, nobody_watches, transforms_active
+from opkit.backends.torch_private import (
+    any_autocast,
+    in_forward_mode,
+    nobody_watches,
+    transforms_active,
+    weight_and_bias,
+)
 from opkit.backends.torch_versions import is_exporting
 from opkit.nn.precision import cast
 
@@ -23,7 +29,7 @@ class Weights(NamedTuple):
 
 def weights_of(*layers: nn.Module) -> list[Any]:
     """Each layer's weight and bias, in one list. `in_pairs` takes it apart again."""
-    return [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
+    return [tensor for layer in layers for tensor in weight_and_bias(layer)]
 
 
 def in_pairs(tensors: Sequence[Any]) -> list[Weights]:

@@ -120,11 +120,12 @@ class TriangleAttention(PlainNumbers):
     ) -> Tensor:
         """The update, or with a number for `dropout` its sum with x."""
         norm, to_bias, *others = self._parts()
-        check_pair(self, "x", x, mask, to_bias.weight)
+        weights = weights_of(norm, *others, to_bias)
+        check_pair(self, "x", x, mask, weights[-2])
         if chunk_size is not None:
             (chunk_size,) = check_sizes(self, chunk_size=chunk_size)
         key = random_like(x.new_empty(())) if dropout else None
-        tensors: list[Any] = [x, mask, key, *weights_of(norm, *others, to_bias)]
+        tensors: list[Any] = [x, mask, key, *weights]
         starting = bool(self.starting) != bool(transposed)
         settings = kernel, self.no_heads, starting, transpose_bias, self.inf, norm.eps, dropout, shared_axis
         if chunk_size is not None and chunk_size < x.shape[-2]:
