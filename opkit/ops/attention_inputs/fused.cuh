@@ -91,7 +91,22 @@ OPKIT_KERNEL(attention_inputs_forward, group_size* variant::forward_groups, 1)
       if (piece < parts.pieces()) {
         Packed<Operand, 64> result;
         unrolled<4>([&](int j) { result.fill(j / 2, j % 2, [&](int i) { return sums(j / 2, j % 2, i) + bias[j / 2][i]; }); });
+#if OPKIT_VARIANT_tune & 16
+        Operand* const staged = dynamic_shared<Operand>() + 76 * 1024 + threadIdx.x / 32 * 2048;
+        const int lane = threadIdx.x % 32, top = tokens.first - lane / 4;
+        if (piece % 2 == 0) { if (lane == 0) wait_for_stores(); __syncwarp(); }
+        unrolled<4>([&](int j) {
+          const int run = (j / 2) ^ (lane / 4 % 2);
+          const auto pack = lane / 4 % 2 ? result.runs[1 - j / 2][j % 2] : result.runs[j / 2][j % 2];
+          pack.store(staged + (lane / 4 + j % 2 * 8) * 128 + piece % 2 * 64 + 32 * run + lane_channel());
+        });
+        if (piece % 2) {
+          fence_for_stores(), __syncwarp();
+          if (lane == 0 && top < rows) store_bulk(parts.at(piece - 1) + int64(top) * 128, staged, min(16, rows - top) * 256), commit_stores();
+        }
+#else
         tokens.store(result, parts.at(piece), hidden);
+#endif
       } else {
         unrolled<16>([&](int j) {
           const int half = j / 8, i = j % 8, column = lane_channel() + i;
@@ -101,6 +116,9 @@ OPKIT_KERNEL(attention_inputs_forward, group_size* variant::forward_groups, 1)
       }
     }
   }
+#if OPKIT_VARIANT_tune & 16
+  wait_for_stores();
+#endif
 }
 
 // For backward, with the norm's weight folded in. A block has one output channel.
