@@ -70,6 +70,7 @@ from opkit.ops.tanh.mod import tanh as tanh
 from opkit import testing as testing
 from opkit.ops.transition.mod import transition as transition
 from opkit.ops.triangle_attention.mod import triangle_attention as triangle_attention
+from opkit.ops.triangle_multiplication.mod import triangle_multiplication as triangle_multiplication
 from opkit.ops.triangle_multiplicative_update.mod import triangle_multiplicative_update as triangle_multiplicative_update
 from opkit.ops.var.mod import var as var
 

@@ -18,6 +18,7 @@ EXPLAINED_AT = {
     "attention_core": "triangle.md#attention",
     "triangle_attention": "triangle.md#attention",
     "transition": "triangle.md#transition",
+    "triangle_multiplication": "triangle.md#triangle-multiplication",
     "triangle_multiplicative_update": "triangle.md#triangle-multiplication",
     "neighbor_pairs": "neighbors.md#the-list",
     "neighbor_list": "neighbors.md#crystals",

@@ -7,11 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from opkit import triangle_multiplicative_update
+from opkit import triangle_multiplication
 from opkit.errors import InputError
 from opkit.nn.libraries import call_cuequivariance
 from opkit.nn.norms import LayerNorm
-from opkit.nn.one_node import as_one_node
 from opkit.nn.pair_layers import (
     LecunLinear,
     ZeroLinear,
@@ -23,7 +22,7 @@ from opkit.nn.pair_layers import (
     with_residual,
 )
 from opkit.nn.plain_numbers import PlainNumbers
-from opkit.nn.precision import cast, product_dtype, under_autocast
+from opkit.nn.precision import autocasted, cast, product_dtype, under_autocast
 from opkit.nn.projections import Weights, in_pairs, weights_of
 from opkit.nn.switches import MULTIPLICATION
 
@@ -74,16 +73,9 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
         result. `_inplace_chunk_size` has no effect.
         """
         kernel = MULTIPLICATION.choose(triangle_multiplicative)
-        norm_in, norm_out, *linears = self._parts()
-        check_pair(self, "z", z, mask, linears[-1].weight)
-        weights = weights_of(norm_in, norm_out, *linears)
-        if kernel == "opkit":
-            update = as_one_node(_update, [z, mask, *weights], self.direction, self._one_eps(norm_in, norm_out))
-        elif kernel == "cuequivariance":
-            update = self._in_cuequivariance(z, mask, _by_role(weights), self._one_eps(norm_in, norm_out))
-        else:
-            update = self._in_torch(z, mask)
-        return z + update if inplace_safe and _add_with_inplace else update
+        if inplace_safe and _add_with_inplace:
+            return TriangleMultiplicativeUpdate.add_to(self, z, mask, kernel=kernel)
+        return self._update(z, mask, self._checked_parts(z, mask), kernel)
 
     def add_to(
         self,
@@ -95,8 +87,32 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
         kernel: str | None = None,
     ) -> Tensor:
         """z + dropout(update), with one dropout mask for all places along `shared_axis` of z."""
-        update = TriangleMultiplicativeUpdate.forward(self, z, mask, triangle_multiplicative=kernel)
-        return with_residual(update, z, dropout, shared_axis)
+        kernel, parts = MULTIPLICATION.choose(kernel), self._checked_parts(z, mask)
+        axis = shared_axis - z.dim() if shared_axis >= 0 else shared_axis
+        # The kernels have no fp16 products for an fp32 residual, and share dropout only along a token axis.
+        beside_z = (z.dtype, torch.bfloat16 if z.dtype == torch.float32 else z.dtype)
+        if kernel == "opkit" and axis in (-3, -2) and product_dtype(z) in beside_z:
+            return self._in_opkit(z, mask, parts, residual=True, dropout=dropout, shared_axis=axis)
+        return with_residual(self._update(z, mask, parts, kernel), z, dropout, shared_axis)
+
+    def _checked_parts(self, z: Tensor, mask: Tensor | None) -> Sequence[Any]:
+        parts = self._parts()
+        check_pair(self, "z", z, mask, parts[-1].weight)
+        return parts
+
+    def _update(self, z: Tensor, mask: Tensor | None, parts: Sequence[Any], kernel: str) -> Tensor:
+        if kernel == "opkit":
+            return self._in_opkit(autocasted(z), mask, parts)
+        if kernel == "cuequivariance":
+            return self._in_cuequivariance(z, mask, _by_role(weights_of(*parts)), self._one_eps(*parts[:2]))
+        return self._in_torch(z, mask)
+
+    def _in_opkit(self, z: Tensor, mask: Tensor | None, parts: Sequence[Any], **options: Any) -> Tensor:
+        norm_in, norm_out, p_out, g_out, *inner = parts
+        (p_in, *b_p), (g_in, *b_g) = _p_and_g(inner)
+        weights = weights_of(norm_in, p_in, g_in, norm_out, p_out, g_out, *b_p, *b_g)
+        eps = self._one_eps(norm_in, norm_out)
+        return triangle_multiplication(z, self.direction, mask, *weights, eps=eps, **options)
 
     def _parts(self) -> Sequence[Any]:
         """The norms and the Linears. A patched module has its host's, where one Linear may give both a and b."""
@@ -153,13 +169,8 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
         return torch_linear(normed, p_out) * torch_linear(y, g_out).sigmoid()
 
 
-def _update(z: Tensor, mask: Tensor | None, *others: Any) -> Tensor:
-    *weights, direction, eps = others
-    return triangle_multiplicative_update(z, direction, mask, **_by_role(weights), eps=eps)
-
-
 def _by_role(weights: list[Any]) -> dict[str, Any]:
-    """Under the names that both fused functions give them."""
+    """Under cuEquivariance's names."""
     norm_in, norm_out, p_out, g_out, *inner = in_pairs(weights)
     p, g = _p_and_g(inner)
     p_in, g_in = _stacked(*p), _stacked(*g)

@@ -19,6 +19,11 @@ def update_cuequivariance(eager: Call) -> Call:
     return replace(eager, function=triangle_multiplicative_update, args=(x,), kwargs={**named, **eager.kwargs})
 
 
+def sum_cuequivariance(eager: Call) -> Call:
+    update = update_cuequivariance(replace(eager, kwargs={}))
+    return replace(update, function=lambda x, **named: x + update.function(x, **named))
+
+
 def pair_block_cuequivariance(eager: Call) -> Call:
     block: Any = copy.deepcopy(eager.function)
     block.kernels = "cuequivariance"
@@ -26,4 +31,5 @@ def pair_block_cuequivariance(eager: Call) -> Call:
 
 
 UPDATE_CUEQUIVARIANCE = libraries.cuequivariance(update_cuequivariance)
+SUM_CUEQUIVARIANCE = libraries.cuequivariance(sum_cuequivariance)
 PAIR_BLOCK_CUEQUIVARIANCE = libraries.cuequivariance(pair_block_cuequivariance)

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from opkit.core import may_round
 from opkit.ops.layer_norm.cpu_kernel import normalized
 
-from .precision import is_narrow, operand_format, padded, plane_format
+from opkit.kernels.multiplication.precision import is_narrow, operand_format, padded, plane_format
 
 
 def _by_tanh(gate: Tensor, precision: int) -> Tensor:

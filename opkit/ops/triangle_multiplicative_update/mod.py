@@ -1,63 +1,24 @@
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from opkit.core import Custom, TensorSpec, integers, reals, shaped
-from opkit.errors import InputError
+from opkit.core import Custom, shaped
+from opkit.kernels.multiplication import declaration
 
-from .precision import PRECISIONS, padded, plane_dtype
 from .workloads import WORKLOADS
 
 _NAME = "triangle_multiplicative_update"
-_DIRECTIONS = ("outgoing", "incoming")
-_MASK_DTYPES = (torch.float32, torch.bool, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int64)
-_MOST_TOKENS = 46_336  # cuBLAS counts a plane's values in an int32
-
-
-def _parameter(layout: str) -> TensorSpec:
-    return shaped(layout, dtype="any", optional=len(layout.split()) == 1, values=reals(-2.0, 2.0, finite=True))
-
-
-def _flops(s: Any) -> tuple[int, int]:
-    forward = 2 * s.batch * s.N**2 * (5 * s.D * s.C + s.C**2 + s.N * s.D)
-    return forward, 2 * forward
-
 
 _op = Custom(
     __file__,
-    tensors={
-        "x": shaped("... N N C", values=reals(-100.0, 100.0, finite=True)),
-        "mask": shaped("... N N", optional=True, broadcasts=True, dtype=_MASK_DTYPES, values=reals(0, 1, finite=True)),
-        "norm_in_weight": _parameter("C"),
-        "norm_in_bias": _parameter("C"),
-        "p_in_weight": _parameter("twice_D C"),
-        "p_in_bias": _parameter("twice_D"),
-        "g_in_weight": _parameter("twice_D C"),
-        "g_in_bias": _parameter("twice_D"),
-        "norm_out_weight": _parameter("D"),
-        "norm_out_bias": _parameter("D"),
-        "p_out_weight": _parameter("C D"),
-        "p_out_bias": _parameter("C"),
-        "g_out_weight": _parameter("C C"),
-        "g_out_bias": _parameter("C"),
-    },
-    scalars={
-        "incoming": integers(0, 1),
-        "eps": reals(1e-5, 0.1, strict=False),
-        "precision": integers(0, len(PRECISIONS) - 1),
-    },
+    tensors=declaration.tensors("twice_D"),
+    scalars=declaration.SCALARS,
     outputs={"out": shaped("... N N C")},
-    statistics={name: shaped("... D P P", dtype=lambda s: plane_dtype(s.precision, s.dtype)) for name in "abt"},
-    axes={
-        "N": integers(0, _MOST_TOKENS),
-        "C": integers(1, 2**20),
-        "D": integers(1, 2**20),
-        "twice_D": lambda s: 2 * s.D,
-        "P": lambda s: padded(s.N),
-    },
-    drawn={"N": (3, 0, 1, 8), "C": (8, 1, 37), "D": (6, 1, 19)},
-    flops=_flops,
+    statistics=declaration.STATISTICS,
+    axes={**declaration.AXES, "twice_D": lambda s: 2 * s.D},
+    drawn=declaration.DRAWN,
+    flops=declaration.flops,
     autocast="lower",
     replay=True,
     workloads=WORKLOADS,
@@ -100,26 +61,13 @@ def triangle_multiplicative_update(
     ... ).shape
     torch.Size([3, 3, 2])
     """
-    if direction not in _DIRECTIONS:
-        raise InputError(f'{_NAME}: direction={direction!r} is not one of "outgoing", "incoming"')
-    if precision not in PRECISIONS:
-        raise InputError(f'{_NAME}: precision={precision!r} is not one of None, "ieee", "tf32", "bfloat16"')
-    if isinstance(mask, Tensor) and isinstance(x, Tensor):
-        mask = _pair_mask(mask, x)
+    scalars = declaration.scalars(_NAME, direction, eps, precision)
     parameters = (
         *(norm_in_weight, norm_in_bias, p_in_weight, p_in_bias, g_in_weight, g_in_bias),
         *(norm_out_weight, norm_out_bias, p_out_weight, p_out_bias, g_out_weight, g_out_bias),
     )
-    out: Tensor = _op(x, mask, *parameters, _DIRECTIONS.index(direction), eps, PRECISIONS.index(precision))
+    out: Tensor = _op(x, declaration.pair_mask(_NAME, mask, x), *parameters, *scalars)
     return out
-
-
-def _pair_mask(mask: Tensor, x: Tensor) -> Tensor:
-    # A mask of single tokens would broadcast, and then mask only the columns.
-    if x.dim() >= 3 and x.shape[-3] == x.shape[-2] and mask.shape[-2:] != x.shape[-3:-1]:
-        shapes = f"{tuple(mask.shape)}, but beside x {tuple(x.shape)} it must end in {tuple(x.shape[-3:-1])}"
-        raise InputError(f"{_NAME}: mask has the shape {shapes}")
-    return mask.int() if mask.dtype in (torch.uint8, torch.int8, torch.int16) else mask
 
 
 def test_the_fused_kernels_agree_with_the_staged_ones(device: str) -> None:

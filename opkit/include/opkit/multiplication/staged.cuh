@@ -2,6 +2,7 @@
 // their last channel, which meets the folded bias, and then zeros up to the pitch.
 #pragma once
 
+#include "dropout.cuh"
 #include "parameters.cuh"
 
 namespace triangle::staged {
@@ -12,12 +13,13 @@ constexpr int threads = 256;
 struct Warp {
   int64 index;
   Token token;
-  int width;
+  int tokens, width;
   bool packed;
 
   OPKIT_INLINE Warp(int tokens, int side, int width)
       : index(int64(blockIdx.x) * (threads / warp_size) + threadIdx.x / warp_size),
         token(Tile(index / tile_tokens, side).token(index % tile_tokens, tokens, side)),
+        tokens(tokens),
         width(width),
         packed(width % 8 == 0) {}
 
@@ -59,6 +61,16 @@ struct Warp {
     return {center, rsqrt(mean(x, x, [&](Real value, Real) { return (value - center) * (value - center); }) + eps)};
   }
 
+  // Dropout's choices, from this channel's on.
+  OPKIT_INLINE unsigned kept(const Dropout& dropout, int channel) const {
+    return dropout.bits(token, tokens, width, channel / 32) >> channel % 32;
+  }
+
+  // A run of the residual or of its gradient, or zeros if there is none.
+  template <class Run> OPKIT_INLINE auto residual(View<const Storage, 4> rows, int channel, Run run) const {
+    return rows ? run.load(token.in(rows) + channel) : Pack<Storage, Run::size>{};
+  }
+
   OPKIT_INLINE void clear(Operand* row) const {
     each([&](int channel, auto run) { run.store(row + channel, [](int) { return 0; }); });
   }
@@ -78,7 +90,7 @@ OPKIT_INLINE void normalize_rows(View<const Storage, 4> x, View<Operand, 2> norm
 }
 
 OPKIT_INLINE void normalize_rows_backward(View<const Storage, 4> x, View<const Operand, 2> grad_normed,
-                                          View<Storage, 4> grad_x, Warp warp, Real eps) {
+                                          View<const Storage, 4> passed, View<Storage, 4> grad_x, Warp warp, Real eps) {
   if (!warp.token.exists) return;
   const Storage* const values = warp.token.in(x);
   const Operand* const gradients = &grad_normed(warp.index, 0);
@@ -88,27 +100,36 @@ OPKIT_INLINE void normalize_rows_backward(View<const Storage, 4> x, View<const O
   warp.each([&](int channel, auto run) {
     const auto pack = run.load(values + channel);
     const auto gradient = run.load(gradients + channel);
-    run.store(warp.token.in(grad_x) + channel, [&](int k) { return slope(gradient[k], moments(pack[k])); });
+    const auto more = warp.residual(passed, channel, run);
+    run.store(warp.token.in(grad_x) + channel, [&](int k) { return slope(gradient[k], moments(pack[k])) + more[k]; });
   });
 }
 
-OPKIT_INLINE void gate_rows(const Operand* p, const Operand* g, View<Storage, 4> out, Warp warp) {
+OPKIT_INLINE void gate_rows(const Operand* p, const Operand* g, View<const Storage, 4> residual, Dropout dropout,
+                            View<Storage, 4> out, Warp warp) {
   if (!warp.token.exists) return;
   const int64 row = warp.index * warp.width;
   warp.each([&](int channel, auto run) {
     const auto value = run.load(p + row + channel), gate = run.load(g + row + channel);
-    run.store(warp.token.in(out) + channel, [&](int k) { return value[k] * sigmoid(gate[k]); });
+    const auto x = warp.residual(residual, channel, run);
+    const unsigned kept = warp.kept(dropout, channel);
+    run.store(warp.token.in(out) + channel,
+              [&](int k) { return x[k] + dropout(value[k] * sigmoid(gate[k]), kept, k); });
   });
 }
 
 // The gradients replace p and g.
-OPKIT_INLINE void gate_rows_backward(Operand* p, Operand* g, View<const Storage, 4> grad_out, Warp warp) {
+OPKIT_INLINE void gate_rows_backward(Operand* p, Operand* g, View<const Storage, 4> grad_out, Dropout dropout,
+                                     Warp warp) {
   p += warp.index * warp.width, g += warp.index * warp.width;
   if (!warp.token.exists) return warp.clear(p), warp.clear(g);
   warp.each([&](int channel, auto run) {
     const auto value = run.load(p + channel), gate = run.load(g + channel);
     const auto gradient = run.load(warp.token.in(grad_out) + channel);
-    const auto slopes = [&](int k) { return GatedSlopes::of(gradient[k], value[k], sigmoid(gate[k])); };
+    const unsigned kept = warp.kept(dropout, channel);
+    const auto slopes = [&](int k) {
+      return GatedSlopes::of(dropout(gradient[k], kept, k), value[k], sigmoid(gate[k]));
+    };
     run.store(p + channel, [&](int k) { return slopes(k).p; });
     run.store(g + channel, [&](int k) { return slopes(k).g; });
   });

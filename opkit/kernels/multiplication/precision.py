@@ -3,6 +3,7 @@
 import torch
 
 from opkit.core import Format
+from opkit.kernels.products import tf32_allowed
 
 PRECISIONS = (None, "ieee", "tf32", "bfloat16")  # the op's scalar is an index into these
 
@@ -11,6 +12,12 @@ def is_narrow(precision: int, dtype: torch.dtype) -> bool:
     """Whether the products take 16-bit operands."""
     name = PRECISIONS[precision]
     return dtype.itemsize == 2 if name is None else name == "bfloat16" and dtype != torch.float64
+
+
+def is_tf32(precision: int, dtype: torch.dtype) -> bool:
+    """Whether the products of an fp32 x are TF32's, under torch's present setting."""
+    name = PRECISIONS[precision]
+    return dtype == torch.float32 and (tf32_allowed() if name is None else name == "tf32")
 
 
 def operand_dtype(precision: int, dtype: torch.dtype) -> torch.dtype:

@@ -1,7 +1,8 @@
-// How a warpgroup of fused.cuh walks over its tiles, and finds their tokens in x, the mask and the planes.
+// How a warpgroup of the fused kernels walks over its tiles, and finds their tokens in x, the mask and the planes.
 #pragma once
 
-#include "fragments.cuh"
+#include "dropout.cuh"
+#include "products.cuh"
 
 namespace triangle::fused {
 
@@ -21,8 +22,8 @@ struct Tiles {
   int first, end, tokens, side;
   Place step;
 
-  OPKIT_INLINE Tiles(int first, int end, int tokens, int side)
-      : first(first), end(end), tokens(tokens), side(side), step(at(gridDim.y * (blockDim.x / group_size), 0)) {}
+  OPKIT_INLINE Tiles(int first, int end, int tokens, int side, int groups)
+      : first(first), end(end), tokens(tokens), side(side), step(at(gridDim.y * groups, 0)) {}
 
   OPKIT_INLINE Place at(int tile, int offset) const {
     const Token token = Tile(tile, side).token(offset, tokens, side);
@@ -31,6 +32,9 @@ struct Tiles {
 
   OPKIT_INLINE Place own() const { return at(first + blockIdx.y + gridDim.y * (warp_index() / 4), lane_token(0)); }
   OPKIT_INLINE bool has(Place place) const { return place.tile < end; }
+
+  // The tiles of the block's first warpgroup. No other has more.
+  OPKIT_INLINE int rounds() const { return (end - first - blockIdx.y + step.tile - 1) / step.tile; }
 
   // By carries, since dividing for each tile would be a tenth of the input kernel's instructions.
   OPKIT_INLINE Place after(Place from) const {
@@ -72,9 +76,10 @@ struct Tokens {
 
   OPKIT_INLINE Tokens(const Tiles& tiles, Place place) : of{tiles.token(place, 0), tiles.token(place, 1)} {}
 
-  OPKIT_INLINE Packed<Storage, width> load(const View<const Storage, 4>& rows) const {
-    Packed<Storage, width> values;
-    unrolled<2>([&](int half) { values.load(half, of[half].in(rows), of[half].exists); });
+  template <int Width = width>
+  OPKIT_INLINE Packed<Storage, Width> load(const View<const Storage, 4>& rows, int from = 0, bool wanted = true) const {
+    Packed<Storage, Width> values;
+    unrolled<2>([&](int half) { values.load(half, of[half].in(rows) + from, wanted && of[half].exists); });
     return values;
   }
 
@@ -83,6 +88,20 @@ struct Tokens {
     unrolled<2>([&](int half) {
       if (of[half].exists) values.store(half, of[half].in(rows) + from);
     });
+  }
+};
+
+// Dropout's choices for 64 channels of a lane's two tokens, on their way from memory.
+struct Kept {
+  const Dropout& dropout;
+  unsigned bits[2][2];
+
+  OPKIT_INLINE Kept(const Dropout& dropout, const Tiles& tiles, const Tokens& tokens, int from) : dropout(dropout) {
+    unrolled<4>([&](int i) { bits[i % 2][i / 2] = dropout.bits(tokens.of[i / 2], tiles.tokens, width, from / 32 + i % 2); });
+  }
+
+  OPKIT_INLINE float operator()(float value, int run, int half, int k) const {
+    return dropout(value, bits[run][half] >> lane_channel(), k);
   }
 };
 

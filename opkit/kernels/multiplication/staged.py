@@ -9,7 +9,7 @@ from opkit.core.custom import Call, Gpu, Variant, any_view, int32, pointer, real
 from opkit.kernels.products import product, unrounded_mm
 
 from .precision import padded
-from .problem import PARAMETERS, TILE_TOKENS, WARPS, Problem
+from .problem import DRAW, DROPOUT, PARAMETERS, TILE_TOKENS, WARPS, Problem
 
 _ROWS = dict.fromkeys(("tokens", "side", "width"), int32)
 _COLUMNS = dict.fromkeys(("tokens", "side", "hidden"), int32)
@@ -17,11 +17,11 @@ _FOLDED = {"of_y": pointer, "y_pitch": int32, "of_z": pointer, "z_pitch": int32,
 _NORMED = {"normed": pointer, "pitch": int32}
 _GATED = {"projected": pointer, "mask": any_view(3), "planes": pointer}
 KERNELS = {
-    "triangle_fold_rows": {**PARAMETERS, **_FOLDED},
+    "triangle_fold_rows": {**PARAMETERS, **DRAW, **_FOLDED},
     "triangle_normalize_rows": {"x": view(4), **_NORMED, "eps": real, **_ROWS},
-    "triangle_normalize_rows_backward": {"x": view(4), **_NORMED, "grad_x": view(4), "eps": real, **_ROWS},
-    "triangle_gate_rows": {"p": pointer, "g": pointer, "out": view(4), **_ROWS},
-    "triangle_gate_rows_backward": {"p": pointer, "g": pointer, "grad_out": view(4), **_ROWS},
+    "triangle_normalize_rows_backward": {"x": view(4), **_NORMED, "passed": view(4), "grad_x": view(4), "eps": real} | _ROWS,
+    "triangle_gate_rows": {"p": pointer, "g": pointer, "residual": view(4), **DROPOUT, "out": view(4), **_ROWS},
+    "triangle_gate_rows_backward": {"p": pointer, "g": pointer, "grad_out": view(4), **DROPOUT, **_ROWS},
     "triangle_gate_columns": {**_GATED, **_COLUMNS},
     "triangle_gate_columns_backward": {**_GATED, "grad_mask": pointer, **_COLUMNS},
     "triangle_normalize_columns": {"t": pointer, **_NORMED, "eps": real, **_COLUMNS},
@@ -70,7 +70,8 @@ class Staged(Problem):
             self._on_columns("gate_columns", product(weights, self.y.mT), self.mask, self.planes(name))
         self.multiply()
         p = product(self._normalized_t(), self.p_out.mT)
-        self._on_rows("gate_rows", p, product(self.y, self.g_out.mT), self.t.folded("out"))
+        residual = self.x if self.residual else None
+        self._on_rows("gate_rows", p, product(self.y, self.g_out.mT), residual, *self.dropout, self.t.folded("out"))
 
     def backward(self) -> None:
         sums: list[Tensor] = []  # of p_out, g_out, a and b
@@ -81,10 +82,12 @@ class Staged(Problem):
 
         z = self._normalized_t()
         grad_p, grad_g = product(z, self.p_out.mT), product(self.y, self.g_out.mT)
-        self._on_rows("gate_rows_backward", grad_p, grad_g, self.rows("grad_out"))
+        grad_out = self.rows("grad_out")
+        self._on_rows("gate_rows_backward", grad_p, grad_g, grad_out, *self.dropout)
+        passed = grad_out if self.residual else None
         keep(grad_p.mT, z)
         keep(grad_g.mT, self.y)
-        del z
+        del z, grad_out
         grad_y, grad_t = product(grad_g, self.g_out), self.new_planes()
         del grad_g
         self._on_columns("normalize_columns_backward", self.t.t, product(self.p_out.mT, grad_p.mT), grad_t, self.t.eps)
@@ -99,6 +102,6 @@ class Staged(Problem):
                 keep(both, self.y)
                 del both
         if (grad_x := self.grad_x()) is not None:
-            self._on_rows("normalize_rows_backward", self.x, grad_y, self.y_pitch, grad_x, self.t.eps)
+            self._on_rows("normalize_rows_backward", self.x, grad_y, self.y_pitch, passed, grad_x, self.t.eps)
         if sums:
             self.unfold(torch.cat([*sums[2:], sums[1]]), sums[0])

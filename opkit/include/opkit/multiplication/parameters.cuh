@@ -23,21 +23,25 @@ struct Projection {
 struct Row {
   Projection of;
   int index;
-  bool is_gate;
 };
 
 struct Parameters {
   Affine norm_in;
   Projection p_in, g_in;
   Affine norm_out;
-  Projection p_out, g_out;
+  Projection p_out, g_out, b_p, b_g;
 
-  OPKIT_INLINE Row row(int index, int width, int hidden) const {
-    if (index >= 4 * hidden + width) return {p_out, index - 4 * hidden - width, false};
-    if (index >= 4 * hidden) return {g_out, index - 4 * hidden, true};
+  // Without these two, b's rows follow a's in p_in and g_in.
+  OPKIT_INLINE bool is_separate() const { return bool(b_p.weight); }
+
+  OPKIT_INLINE Row row(int index, int width, int hidden, bool separate) const {
+    if (index >= 4 * hidden + width) return {p_out, index - 4 * hidden - width};
+    if (index >= 4 * hidden) return {g_out, index - 4 * hidden};
     const int part = index / hidden, own = part / 2 * hidden + index % hidden;
-    if (part % 2) return {g_in, own, true};
-    return {p_in, own, false};
+    if (separate && part == 3) return {b_g, own - hidden};
+    if (separate && part == 2) return {b_p, own - hidden};
+    if (part % 2) return {g_in, own};
+    return {p_in, own};
   }
 };
 
@@ -45,7 +49,7 @@ struct Parameters {
 template <class Store> OPKIT_INLINE void fold(const Parameters& all, int width, int hidden, Store store) {
   const int index = blockIdx.x;
   const bool last = index >= 4 * hidden + width;
-  const Row row = all.row(index, width, hidden);
+  const Row row = all.row(index, width, hidden, all.is_separate());
   const Affine norm = last ? all.norm_out : all.norm_in;
   const int columns = last ? hidden : width;
   const Fetched own_bias = row.of.bias ? row.of.bias.fetch(row.index) : Fetched::of(0);
@@ -74,10 +78,10 @@ OPKIT_INLINE void unfold(const Parameters& all, const Parameters& gradients, Vie
   for (int index = (last ? outs : 0) + threadIdx.x; index < (last ? outs + width : outs); index += blockDim.x) {
     const Real* sums = last ? &z_sums(index - outs, 0) : &y_sums(index, 0);
     const Real of_weight = sums[column], of_bias = sums[columns];
-    const Row row = all.row(index, width, hidden);
+    const Row row = all.row(index, width, hidden, all.is_separate());
     const Real weight = row.of.weight.load(row.index, column);
     of_scale += of_weight * weight, of_shift += of_bias * weight;
-    const Projection gradient = gradients.row(index, width, hidden).of;
+    const Projection gradient = gradients.row(index, width, hidden, all.is_separate()).of;
     if (gradient.weight) gradient.weight.store(of_weight * scale.value() + of_bias * shift.value(), row.index, column);
     if (gradient.bias && column == 0) gradient.bias.store(of_bias, row.index);
   }
@@ -88,14 +92,15 @@ OPKIT_INLINE void unfold(const Parameters& all, const Parameters& gradients, Vie
 
 }  // namespace triangle
 
-// The twelve parameters, or their gradients, as kernel arguments and then as Parameters.
+// The parameters, or their gradients, as kernel arguments and then as Parameters.
 #define TRIANGLE_PAIR(rank, name) opkit::AnyView<rank> name##_weight, opkit::AnyView<1> name##_bias
-#define TRIANGLE_ARGUMENTS(of)                                                           \
-  TRIANGLE_PAIR(1, of##norm_in), TRIANGLE_PAIR(2, of##p_in), TRIANGLE_PAIR(2, of##g_in), \
-      TRIANGLE_PAIR(1, of##norm_out), TRIANGLE_PAIR(2, of##p_out), TRIANGLE_PAIR(2, of##g_out)
+#define TRIANGLE_ARGUMENTS(of)                                                                 \
+  TRIANGLE_PAIR(1, of##norm_in), TRIANGLE_PAIR(2, of##p_in), TRIANGLE_PAIR(2, of##g_in),       \
+      TRIANGLE_PAIR(1, of##norm_out), TRIANGLE_PAIR(2, of##p_out), TRIANGLE_PAIR(2, of##g_out), \
+      TRIANGLE_PAIR(2, of##b_p), TRIANGLE_PAIR(2, of##b_g)
 #define TRIANGLE_BOTH(name) {name##_weight, name##_bias}
 #define TRIANGLE_PARAMETERS(of)                                                                                \
   triangle::Parameters {                                                                                       \
     TRIANGLE_BOTH(of##norm_in), TRIANGLE_BOTH(of##p_in), TRIANGLE_BOTH(of##g_in), TRIANGLE_BOTH(of##norm_out), \
-        TRIANGLE_BOTH(of##p_out), TRIANGLE_BOTH(of##g_out)                                                     \
+        TRIANGLE_BOTH(of##p_out), TRIANGLE_BOTH(of##g_out), TRIANGLE_BOTH(of##b_p), TRIANGLE_BOTH(of##b_g)     \
   }

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opkit.core import ceil_div
-from opkit.core.custom import Call, Gpu, any_view, int32, view
+from opkit.core.custom import Call, Gpu, any_view, int32, int64, pointer, real, view
 from opkit.kernels.products import product, with_tf32
 
 from .precision import PRECISIONS, is_narrow, operand_dtype
@@ -15,19 +16,21 @@ from .precision import PRECISIONS, is_narrow, operand_dtype
 TILE_TOKENS = 64
 THREADS, WARPS = 256, 8
 
-_RANKS = {"norm_in": 1, "p_in": 2, "g_in": 2, "norm_out": 1, "p_out": 2, "g_out": 2}
+_RANKS = {"norm_in": 1, "p_in": 2, "g_in": 2, "norm_out": 1, "p_out": 2, "g_out": 2, "b_p": 2, "b_g": 2}
 PARAMETERS = {
     f"{name}_{part}": any_view(rank if part == "weight" else 1)
     for name, rank in _RANKS.items()
     for part in ("weight", "bias")
 }
 _GRADIENTS = {f"grad_{name}": kind for name, kind in PARAMETERS.items()}
+DRAW = {"key": pointer, "chance": real, "kept": pointer, "kept_rows": int64}
+DROPOUT = {"kept": pointer, "scale": real, "by_row": int32}
 _SUMS = dict.fromkeys(("y_sums", "z_sums"), view(2, "real"))
 KERNELS = {"triangle_unfold": {**PARAMETERS, **_GRADIENTS, **_SUMS, "width": int32, "hidden": int32}}
 
 
 class Problem:
-    """One call. A subclass names its `variant`."""
+    """One call. A subclass names its `variant`. An op may lack b's own parameters, the residual and dropout."""
 
     variant: str
 
@@ -37,7 +40,13 @@ class Problem:
         self.all_tokens = sizes.batch * sizes.P**2
         self.narrow, self.operand = is_narrow(t.precision, gpu.dtype), operand_dtype(t.precision, gpu.dtype)
         self.x, self.mask = self.rows("x"), t.folded("mask")
-        self.parameters = [getattr(t, name) for name in PARAMETERS]
+        self.parameters = [getattr(t, name, None) for name in PARAMETERS]
+        self.residual: bool = getattr(t, "residual", False)
+        self.draw: tuple[Any, ...] = None, 0.0, None, 0
+        self.dropout: tuple[Any, ...] = None, 1.0, 0
+        if (key := getattr(t, "noise", None)) is not None:
+            kept = gpu.scratch((sizes.batch * sizes.N, ceil_div(sizes.C, 32)), torch.int32)
+            self.draw, self.dropout = (key, t.chance, kept, len(kept)), (kept, t.scale, int(t.by_row))
 
     def launch(
         self, name: str, grid: int | tuple[int, int], *arguments: Any, threads: int = THREADS, shared: int = 0
@@ -45,7 +54,8 @@ class Problem:
         self.gpu.launch(f"triangle_{name}", grid, threads, *arguments, shared=shared, variant=self.variant)
 
     def fold(self, kernel: str, *arguments: Any) -> None:
-        self.launch(kernel, 4 * self.hidden + 2 * self.width, *self.parameters, *arguments, threads=128)
+        """It also draws dropout's choices."""
+        self.launch(kernel, 4 * self.hidden + 2 * self.width, *self.parameters, *self.draw, *arguments, threads=128)
 
     def _can_pack(self, rows: Tensor) -> bool:
         aligned = not any(place % 16 for place in (rows.data_ptr(), *(s * rows.itemsize for s in rows.stride()[:3])))
@@ -82,11 +92,11 @@ class Problem:
 
     @property
     def wants_parameters(self) -> bool:
-        return any(getattr(self.t, name) is not None for name in _GRADIENTS)
+        return any(getattr(self.t, name, None) is not None for name in _GRADIENTS)
 
     def unfold(self, y_sums: Tensor, z_sums: Tensor) -> None:
         """From the folded weights' gradients: of the projections of y, and of z, the normalised t."""
-        gradients = [getattr(self.t, name) for name in _GRADIENTS]
+        gradients = [getattr(self.t, name, None) for name in _GRADIENTS]
         widths, threads = (self.width, self.hidden), min(32 * ceil_div(len(y_sums), 32), 1024)
         self.launch("unfold", sum(widths), *self.parameters, *gradients, y_sums, z_sums, *widths, threads=threads)
 

@@ -1,0 +1,1 @@
+"""The Python half of <opkit/multiplication.cuh>."""

@@ -1,0 +1,5 @@
+from opkit.kernels.multiplication import launches
+
+PTX = "triangle_multiplication"
+FORWARD, BACKWARD, KERNELS = launches.FORWARD, launches.BACKWARD, launches.KERNELS
+variants, forward, backward = launches.variants, launches.forward, launches.backward
