@@ -194,9 +194,8 @@ struct ProjectInBackward {
         if (index + 2 < chunks) start(index + 2, place);
         else start(index + 2 - chunks, next);
       }
-      if constexpr (wide) parked.get(y);
-      else raw = Tokens(tiles, next).load(x);
-      if (grad_x) store_grad_x(tokens, y, of_y);
+      if (!wide) raw = Tokens(tiles, next).load(x);
+      if (grad_x) store_grad_x(tokens, y, parked, of_y);
       if (grad_mask)
         unrolled<2>([&](int half) {
           const float total = warp_sum<4>(of_mask[half]);
@@ -212,19 +211,24 @@ struct ProjectInBackward {
     if (tiles.has(next)) tiles.prefetch_row(tiles.row(grad_g_out, width, next.tile, fetching_half()));
   }
 
-  // Each part of `passed` is loaded while the part before is worked on.
-  OPKIT_INLINE void store_grad_x(const Tokens& tokens, const Normed<width>& y, const Sums<width>& of_y) const {
-    Packed<Storage, 64> more[parts];
-    more[0] = tokens.load<64>(passed, 0, bool(passed));
+  // `passed` is loaded as far ahead as there are registers for.
+  OPKIT_INLINE void store_grad_x(const Tokens& tokens, Normed<width>& y, const Parked<Operand, width>& parked,
+                                 const Sums<width>& of_y) const {
+    constexpr int runs = width / 32, ahead = wide ? 8 / sizeof(Storage) : runs;
+    Packed<Storage, 32> more[runs];
+    const auto load = [&](int run) { more[run] = tokens.load<32>(passed, 32 * run, bool(passed)); };
+    if constexpr (wide) unrolled<runs>([&](int run) { parked.get(y, run); });
+    else unrolled<ahead>(load);
     const auto of_x = y.gradient(of_y);
-    unrolled<parts>([&](int part) {
-      if (part + 1 < parts) more[part + 1] = tokens.load<64>(passed, 64 * (part + 1), bool(passed));
-      Packed<Storage, 64> result;
-      unrolled<4>([&](int i) {
-        const int run = i / 2, half = i % 2;
-        result.fill(run, half, [&](int k) { return of_x(2 * part + run, half, k) + more[part](run, half, k); });
+    if (wide) unrolled<ahead>(load);
+    unrolled<runs>([&](int run) {
+      if constexpr (wide) parked.get(y, run);
+      Packed<Storage, 32> result;
+      unrolled<2>([&](int half) {
+        result.fill(0, half, [&](int k) { return of_x(run, half, k) + more[run](0, half, k); });
       });
-      tokens.store(result, grad_x, 64 * part);
+      if (run + ahead < runs) load(run + ahead);
+      tokens.store(result, grad_x, 32 * run);
     });
   }
 };

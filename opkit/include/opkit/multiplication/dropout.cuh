@@ -30,7 +30,9 @@ struct Dropout {
     return kept[(int64(token.example) * tokens + (by_row ? token.i : token.j)) * kept_pitch(width) + run];
   }
 
-  OPKIT_INLINE Real operator()(Real value, unsigned bits, int bit) const { return bits >> bit & 1 ? value * scale : 0; }
+  OPKIT_INLINE Real operator()(Real value, unsigned bits, int bit, Real plus = 0) const {
+    return bits & 1u << bit ? fma(value, scale, plus) : plus;
+  }
 };
 
 }  // namespace triangle

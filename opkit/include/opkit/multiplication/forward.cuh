@@ -111,7 +111,7 @@ struct ProjectOut {
           unrolled<2>([&](int half) {
             result.fill(0, half, [&](int k) {
               const float update = (p(run, half, k) + p_bias[k]) * gate_of(g(run, half, k), g_bias[k]);
-              return sum(run, half, k) + kept(update, run, half, k);
+              return kept(update, run, half, k, sum(run, half, k));
             });
           });
           tokens.store(result, out, from + 32 * run);

@@ -125,8 +125,8 @@ template <class T, int Width> struct Parked {
     fence_shared();
   }
 
-  OPKIT_INLINE void get(Packed<T, Width>& rows) const {
-    unrolled<Width / 16>([&](int i) { load_matrices(rows.runs[i / 2][i % 2].words, matrix_row(i / 2, i % 2)); });
+  OPKIT_INLINE void get(Packed<T, Width>& rows, int run) const {
+    unrolled<2>([&](int half) { load_matrices(rows.runs[run][half].words, matrix_row(run, half)); });
   }
 
   OPKIT_INLINE void start(Sums<64>& sums, WideTile<T> weights) const {

@@ -114,7 +114,7 @@ OPKIT_INLINE void gate_rows(const Operand* p, const Operand* g, View<const Stora
     const auto x = warp.residual(residual, channel, run);
     const unsigned kept = warp.kept(dropout, channel);
     run.store(warp.token.in(out) + channel,
-              [&](int k) { return x[k] + dropout(value[k] * sigmoid(gate[k]), kept, k); });
+              [&](int k) { return dropout(value[k] * sigmoid(gate[k]), kept, k, x[k]); });
   });
 }
 

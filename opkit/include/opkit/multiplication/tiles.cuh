@@ -100,8 +100,8 @@ struct Kept {
     unrolled<4>([&](int i) { bits[i % 2][i / 2] = dropout.bits(tokens.of[i / 2], tiles.tokens, width, from / 32 + i % 2); });
   }
 
-  OPKIT_INLINE float operator()(float value, int run, int half, int k) const {
-    return dropout(value, bits[run][half] >> lane_channel(), k);
+  OPKIT_INLINE float operator()(float value, int run, int half, int k, float plus = 0) const {
+    return dropout(value, bits[run][half] >> lane_channel(), k, plus);
   }
 };
 
