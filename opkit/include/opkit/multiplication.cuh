@@ -6,14 +6,18 @@
 #elif OPKIT_VARIANT_forward
 #include "multiplication/forward.cuh"
 #else
-#include "multiplication/backward.cuh"
+#include "multiplication/input_backward.cuh"
+#include "multiplication/output_backward.cuh"
+#endif
+#if OPKIT_VARIANT_sums
+#include "multiplication/input_sums.cuh"
 #endif
 
 using namespace triangle;
 
-OPKIT_KERNEL(triangle_unfold, 1024)(TRIANGLE_ARGUMENTS(), TRIANGLE_ARGUMENTS(grad_), View<const Real, 2> y_sums,
-                                    View<const Real, 2> z_sums, int width, int hidden) {
-  unfold(TRIANGLE_PARAMETERS(), TRIANGLE_PARAMETERS(grad_), y_sums, z_sums, width, hidden);
+OPKIT_KERNEL(triangle_unfold, 1024)(TRIANGLE_ARGUMENTS(), TRIANGLE_ARGUMENTS(grad_), View<const Real, 2> in_sums,
+                                    View<const Real, 2> g_sums, View<const Real, 2> p_sums, int width, int hidden) {
+  unfold(TRIANGLE_PARAMETERS(), TRIANGLE_PARAMETERS(grad_), in_sums, g_sums, p_sums, width, hidden);
 }
 
 #if OPKIT_VARIANT_fused
@@ -42,16 +46,25 @@ OPKIT_KERNEL(triangle_project_out, fused::threads<fused::ProjectOut>, 1)
 
 OPKIT_KERNEL(triangle_project_out_backward, fused::threads<fused::ProjectOutBackward>, 1)
 (View<const Storage, 4> x, const Plane* t, View<const Storage, 4> grad_out, Plane* grad_t, Operand* grad_g,
- Operand* grad_p, Operand* normed, TRIANGLE_DROPOUT, TRIANGLE_TILES) {
-  TRIANGLE_RUN(ProjectOutBackward, x, t, grad_out, grad_t, grad_g, grad_p, normed, {kept, scale, by_row});
+ Operand* grad_p, Operand* normed, float* sums, TRIANGLE_DROPOUT, TRIANGLE_TILES) {
+  TRIANGLE_RUN(ProjectOutBackward, x, t, grad_out, grad_t, grad_g, grad_p, normed, sums, {kept, scale, by_row});
 }
 
 OPKIT_KERNEL(triangle_project_in_backward, fused::threads<fused::ProjectInBackward>, 1)
 (View<const Storage, 4> x, AnyView<3> mask, const Plane* grad_a, const Plane* grad_b, const Operand* grad_g_out,
  View<const Storage, 4> passed, View<Storage, 4> grad_x, float* grad_mask, Operand* grad_projected, Operand* normed,
- TRIANGLE_TILES) {
+ float* dense_mask, TRIANGLE_TILES) {
   TRIANGLE_RUN(ProjectInBackward, x, mask, grad_a, grad_b, grad_g_out, passed, grad_x, grad_mask, grad_projected,
-               normed);
+               normed, dense_mask);
+}
+
+#endif
+#if OPKIT_VARIANT_sums
+
+OPKIT_KERNEL(triangle_input_sums, fused::InputSums::threads, 1)
+(const Plane* grad_a, const Plane* grad_b, const Operand* normed, const float* dense_mask, float* sums,
+ const Operand* weights, const float* biases, int tiles, int side) {
+  fused::InputSums{grad_a, grad_b, normed, dense_mask, tiles, side}(weights, biases, sums);
 }
 
 #endif

@@ -65,13 +65,18 @@ class Form:
     def wide(self) -> bool:
         return max(self.width, self.hidden) * self._itemsize > 256
 
+    @property
+    def sums(self) -> bool:
+        """Whether the kernels sum the weights' gradients, in place of cuBLAS. Wider ones would not fit in registers."""
+        return self.hopper and self.direction == "backward" and self.width == self.hidden == 128
+
     def _needs(self, name: str, streamed: bool) -> tuple[int, int, int]:
         """As the passes in the headers say: all weights, the biases, and a warpgroup's staged channels."""
         width, hidden, written = self.width, self.hidden, 64
         return {
             "project_in": (4 * hidden * width, 4 * hidden, written),
             "project_out": (width * (width + hidden), 2 * width, hidden),
-            "project_out_backward": (width * (width + hidden), 2 * width, hidden + written),
+            "project_out_backward": (width * (width + hidden), 2 * width, 5 * width if self.sums else hidden + written),
             "project_in_backward": (
                 (4 * hidden + width) * width,
                 4 * hidden,
@@ -110,15 +115,16 @@ class Form:
     def variant(self, dtype: torch.dtype) -> Variant:
         forward = self.direction == "forward"
         constants = {"fused": True, "narrow": not self.tf32, "forward": forward, "hopper": self.hopper}
-        plans = {"width": self.width, "hidden": self.hidden}
+        plans = {"width": self.width, "hidden": self.hidden, "sums": self.sums}
         for side, name in zip(("in", "out"), PASSES[self.direction], strict=True):
             block = self.block(name)
             plans |= {f"{side}_groups": block.most_groups, f"{side}_slices": block.slices}
             plans[f"{side}_stages"] = block.stages
+        kernels = "fold_tiles", *PASSES[self.direction], *["unfold"] * (not forward), *["input_sums"] * self.sums
         return Variant(
             self.name,
             {**constants, **plans},
-            [f"triangle_{name}" for name in ("fold_tiles", *PASSES[self.direction], *["unfold"] * (not forward))],
+            [f"triangle_{name}" for name in kernels],
             min_arch=90 if self.hopper else 80,
             exact_arch="90a" if self.hopper else None,
             in_default_build=dtype == torch.bfloat16 and self.width <= self.hidden == 128,

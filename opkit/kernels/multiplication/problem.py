@@ -25,7 +25,7 @@ PARAMETERS = {
 _GRADIENTS = {f"grad_{name}": kind for name, kind in PARAMETERS.items()}
 DRAW = {"key": pointer, "chance": real, "kept": pointer, "kept_rows": int64}
 DROPOUT = {"kept": pointer, "scale": real, "by_row": int32}
-_SUMS = dict.fromkeys(("y_sums", "z_sums"), view(2, "real"))
+_SUMS = dict.fromkeys(("in_sums", "g_sums", "p_sums"), view(2, "real"))
 KERNELS = {"triangle_unfold": {**PARAMETERS, **_GRADIENTS, **_SUMS, "width": int32, "hidden": int32}}
 
 
@@ -96,9 +96,13 @@ class Problem:
 
     def unfold(self, y_sums: Tensor, z_sums: Tensor) -> None:
         """From the folded weights' gradients: of the projections of y, and of z, the normalised t."""
+        self.unfold_parts(y_sums[: 4 * self.hidden], y_sums[4 * self.hidden :], z_sums)
+
+    def unfold_parts(self, *sums: Tensor) -> None:
+        """The same from those of p_in and g_in, of g_out, and of p_out."""
         gradients = [getattr(self.t, name, None) for name in _GRADIENTS]
-        widths, threads = (self.width, self.hidden), min(32 * ceil_div(len(y_sums), 32), 1024)
-        self.launch("unfold", sum(widths), *self.parameters, *gradients, y_sums, z_sums, *widths, threads=threads)
+        widths, threads = (self.width, self.hidden), min(32 * ceil_div(4 * self.hidden + self.width, 32), 1024)
+        self.launch("unfold", sum(widths), *self.parameters, *gradients, *sums, *widths, threads=threads)
 
     @contextmanager
     def mask_gradient(self) -> Iterator[Tensor | None]:

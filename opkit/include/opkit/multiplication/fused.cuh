@@ -21,6 +21,13 @@ constexpr int in_rows = 4 * hidden, parts = width / 64;
 constexpr int y_piece = 64 * width, z_piece = 64 * hidden, out_part = y_piece + z_piece;
 constexpr int in_first = parts * y_piece, out_first = in_first + in_rows * width, out_size = parts * out_part;
 
+// At this width the sums of a norm's gradient take half the registers. So in backward other values wait in shared
+// memory, and the next tile's come only as far as L2.
+constexpr bool wide = width > 128;
+
+// A row of a block's share of a weight's gradient. Each of the last 8 values is that of the bias.
+constexpr int sums_pitch = width + 8;
+
 // Whether 16-bit products take the gates of a and b from tanh. It saves the input kernel half its special functions,
 // for an error of up to 4e-6.
 constexpr bool by_tanh = variant::forward && variant::narrow;
@@ -73,8 +80,8 @@ template <class Weights> struct Shared : Weights {
 
   OPKIT_INLINE Pack<float, 8> bias(int first) const { return Pack<float, 8>::load(biases + first + lane_channel()); }
 
-  template <bool RowsAreDepths = false, int Width, int Depth>
-  OPKIT_INLINE void multiply(Sums<Width>& sums, const Packed<Operand, Depth>& a, int piece, bool adds = false) const {
+  template <bool RowsAreDepths = false, int Width, class Rows>
+  OPKIT_INLINE void multiply(Sums<Width>& sums, const Rows& a, int piece, bool adds = false) const {
     start_product<RowsAreDepths>(sums, a, this->take(piece), adds);
     sums.finish(), this->release();
   }

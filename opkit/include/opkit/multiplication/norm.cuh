@@ -9,6 +9,9 @@ namespace triangle::fused {
 template <int Width> struct Normed : Packed<Operand, Width> {
   float scales[2];
 
+  // The values are yet to come.
+  OPKIT_INLINE explicit Normed(const float (&known)[2]) : scales{known[0], known[1]} {}
+
   template <class T> OPKIT_INLINE Normed(const Packed<T, Width>& raw, const Token (&tokens)[2], float eps) {
     if constexpr (Width > 128 && sizeof(T) == 2) {
       // A real loop, in which the tokens change places. ptxas would else widen both at once, and spill them.

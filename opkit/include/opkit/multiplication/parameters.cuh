@@ -67,8 +67,8 @@ template <class Store> OPKIT_INLINE void fold(const Parameters& all, int width, 
 
 // A block takes a column: first those after norm_in, then those after norm_out. The sums are the gradients of the
 // folded rows, each with that of its bias in the column after the weights.
-OPKIT_INLINE void unfold(const Parameters& all, const Parameters& gradients, View<const Real, 2> y_sums,
-                         View<const Real, 2> z_sums, int width, int hidden) {
+OPKIT_INLINE void unfold(const Parameters& all, const Parameters& gradients, View<const Real, 2> in_sums,
+                         View<const Real, 2> g_sums, View<const Real, 2> p_sums, int width, int hidden) {
   const bool last = blockIdx.x >= width;
   const int column = last ? blockIdx.x - width : blockIdx.x, columns = last ? hidden : width;
   const Affine norm = last ? all.norm_out : all.norm_in, of_norm = last ? gradients.norm_out : gradients.norm_in;
@@ -76,7 +76,9 @@ OPKIT_INLINE void unfold(const Parameters& all, const Parameters& gradients, Vie
   const Fetched scale = norm.weight_at(column), shift = norm.bias_at(column);
   Real of_scale = 0, of_shift = 0;
   for (int index = (last ? outs : 0) + threadIdx.x; index < (last ? outs + width : outs); index += blockDim.x) {
-    const Real* sums = last ? &z_sums(index - outs, 0) : &y_sums(index, 0);
+    const Real* sums = last                 ? &p_sums(index - outs, 0)
+                       : index < 4 * hidden ? &in_sums(index, 0)
+                                            : &g_sums(index - 4 * hidden, 0);
     const Real of_weight = sums[column], of_bias = sums[columns];
     const Row row = all.row(index, width, hidden, all.is_separate());
     const Real weight = row.of.weight.load(row.index, column);

@@ -112,30 +112,35 @@ template <class T, int Width> struct Parked {
     return tiles + run / 2 * wide_tile_size + wide_swizzled(token, run % 2 * 32 + lane / 8 * 8);
   }
 
-  // The warpgroup's barrier comes between this and a product.
-  OPKIT_INLINE void put(const Packed<T, Width>& rows) const {
-    unrolled<Width / 16>([&](int i) {
+  // From the run `first` on. `fence_shared` and the warpgroup's barrier come between this and a product.
+  template <int Part> OPKIT_INLINE void put(const Packed<T, Part>& rows, int first = 0) const {
+    unrolled<Part / 16>([&](int i) {
       const unsigned(&words)[4] = rows.runs[i / 2][i % 2].words;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                    :
-                   : "r"(unsigned(__cvta_generic_to_shared(matrix_row(i / 2, i % 2)))), "r"(words[0]), "r"(words[1]),
-                     "r"(words[2]), "r"(words[3])
+                   : "r"(unsigned(__cvta_generic_to_shared(matrix_row(first + i / 2, i % 2)))), "r"(words[0]),
+                     "r"(words[1]), "r"(words[2]), "r"(words[3])
                    : "memory");
     });
-    fence_shared();
   }
 
-  OPKIT_INLINE void get(Packed<T, Width>& rows, int run) const {
-    unrolled<2>([&](int half) { load_matrices(rows.runs[run][half].words, matrix_row(run, half)); });
+  OPKIT_INLINE void get(Pack<T, 8> (&halves)[2], int run) const {
+    unrolled<2>([&](int half) { load_matrices(halves[half].words, matrix_row(run, half)); });
   }
 
-  OPKIT_INLINE void start(Sums<64>& sums, WideTile<T> weights) const {
-    const auto own = WideTile<T>::at(tiles);
-    sums.pin_all(), fence_registers();
-    unrolled<Width / 16>(
-        [&](int step) { start_shared(sums.tiles[0], own + step / 4, weights + step / 4, step % 4, step > 0); });
-    commit_products();
+  template <int Part> OPKIT_INLINE void get(Packed<T, Part>& rows, int first = 0) const {
+    unrolled<Part / 32>([&](int run) { get(rows.runs[run], first + run); });
   }
 };
+
+template <bool RowsAreDepths = false, class T, int Depth>
+OPKIT_INLINE void start_product(Sums<64>& sums, const Parked<T, Depth>& a, WideTile<T> weights, bool adds = false) {
+  static_assert(!RowsAreDepths);
+  const auto own = WideTile<T>::at(a.tiles);
+  sums.pin_all(), fence_registers();
+  unrolled<Depth / 16>(
+      [&](int step) { start_shared(sums.tiles[0], own + step / 4, weights + step / 4, step % 4, adds || step > 0); });
+  commit_products();
+}
 
 }  // namespace triangle::fused
