@@ -49,8 +49,8 @@ def _gpt_block_and_neighbour() -> list[Workload]:
 
 def pair_block(tokens: int, sizes: tuple[int, int, int, int] = PAIR_SIZES, **fields: Any) -> Workload:
     """A bf16 pair and fp32 parameters under autocast."""
-    from opkit.nn import PairBlock
     from opkit.kernels.multiplication.samples import random_mask
+    from opkit.nn import PairBlock
     from opkit.suite.plain_pair import PlainPairBlock
 
     return Workload(

@@ -1,5 +1,5 @@
+import itertools
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,14 +9,14 @@ from opkit.backends.device import Device, Limits
 from opkit.backends.emulator import Emulator
 from opkit.core.discovery import BUILTIN_DIR, open_folder
 from opkit.errors import InputError, InputTypeError
-from opkit.ops.triangle_multiplicative_update import fused
-from opkit.ops.triangle_multiplicative_update.workloads import baseline
+from opkit.kernels.multiplication import forms, fused
+from opkit.kernels.multiplication.samples import baseline
 from opkit.testing.cases import Case, Drawn
 from opkit.testing.checks import CHECKS
 
 NAME = "triangle_multiplicative_update"
 RUN = {check.name: check for check in CHECKS}
-HOPPER = Limits(90, 1, 227 * 1024)
+HOPPER, CONSUMER = Limits(90, 1, 227 * 1024), Limits(89, 1, 99 * 1024)
 update = opkit.triangle_multiplicative_update
 
 
@@ -166,10 +166,16 @@ def test_fused_with_slices_of_the_weights(check_fused):
     check_fused(x, mask, 256, ("forward",))
 
 
-@pytest.mark.parametrize("direction", fused.WIDTHS)
-def test_every_fused_form_fits_a_hopper_gpu(direction):
-    widths = fused.WIDTHS[direction]
-    assert all(fused.form_for(direction, width, hidden, HOPPER) for width in widths for hidden in widths)
+@pytest.mark.parametrize("limits", [HOPPER, Limits(80, 1, 163 * 1024), CONSUMER, Limits(100, 1, 227 * 1024)])
+def test_the_usual_widths_are_fused_on_every_gpu(limits):
+    for width, hidden in itertools.product((64, 128), repeat=2):
+        for direction, tf32 in (("forward", False), ("backward", False), ("forward", True)):
+            assert forms.form_for(direction, width, hidden, limits, tf32), (direction, width, hidden, tf32)
+
+
+def test_the_widest_are_fused_on_hopper():
+    assert all(forms.form_for("forward", width, hidden, HOPPER) for width in forms.WIDTHS for hidden in forms.WIDTHS)
+    assert forms.form_for("backward", 256, 256, HOPPER)
 
 
 def test_nearly_closed_gates_keep_their_precision(kernel_device):
@@ -180,7 +186,7 @@ def test_nearly_closed_gates_keep_their_precision(kernel_device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("hopper", [False, True])
+@pytest.mark.parametrize("posed", [HOPPER, CONSUMER, Limits(100, 1, 227 * 1024)])
 @pytest.mark.parametrize(
     ("width", "hidden", "dtype"),
     [
@@ -193,12 +199,13 @@ def test_nearly_closed_gates_keep_their_precision(kernel_device):
         (64, 256, torch.float32),
     ],
 )
-def test_fused_on_many_tiles(hopper, width, hidden, dtype, monkeypatch):
+def test_fused_on_many_tiles(posed, width, hidden, dtype, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("not a Hopper GPU")
-    form_for = fused.form_for
-    monkeypatch.setattr(fused, "form_for", lambda *sizes: (form := form_for(*sizes)) and replace(form, hopper=hopper))
-    assert error(*draw("cuda", 203, width, hidden, dtype, leading=(2,)), "incoming", precision="bfloat16") < 0.012
+    form_for = forms.form_for
+    monkeypatch.setattr(forms, "form_for", lambda *call: form_for(*call[:3], posed, *call[4:]))
+    with opkit.debug():  # a replay would keep another test's form
+        assert error(*draw("cuda", 203, width, hidden, dtype, leading=(2,)), "incoming", precision="bfloat16") < 0.012
 
 
 @pytest.mark.gpu

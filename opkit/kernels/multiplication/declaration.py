@@ -29,9 +29,9 @@ AXES: dict[str, Any] = {
 DRAWN = {"N": (3, 0, 1, 8), "C": (8, 1, 37), "D": (6, 1, 19)}
 
 
-def parameter(layout: str, optional: bool = False) -> TensorSpec:
-    """A vector is always optional."""
-    return shaped(layout, dtype="any", optional=optional or " " not in layout, values=reals(-2.0, 2.0, finite=True))
+def parameter(layout: str) -> TensorSpec:
+    """A vector is optional."""
+    return shaped(layout, dtype="any", optional=" " not in layout, values=reals(-2.0, 2.0, finite=True))
 
 
 def tensors(rows: str) -> dict[str, TensorSpec]:

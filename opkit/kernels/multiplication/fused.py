@@ -33,7 +33,12 @@ KERNELS = {
         {**_X, **_MASK, **pointers("grad_a grad_b grad_g_out"), "passed": view(4), "grad_x": view(4)}
         | {**pointers("grad_mask grad_projected normed dense_mask"), **_TILES}
     ),
-    "triangle_input_sums": {**pointers("grad_a grad_b normed dense_mask sums"), **_FOLDED, "tiles": int32, "side": int32},
+    "triangle_input_sums": {
+        **pointers("grad_a grad_b normed dense_mask sums"),
+        **_FOLDED,
+        "tiles": int32,
+        "side": int32,
+    },
 }
 
 

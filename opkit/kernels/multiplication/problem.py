@@ -92,7 +92,10 @@ class Problem:
 
     @property
     def wants_parameters(self) -> bool:
-        return any(getattr(self.t, name, None) is not None for name in _GRADIENTS)
+        return any(gradient is not None and gradient.numel() for gradient in self._gradients())
+
+    def _gradients(self) -> list[Tensor | None]:
+        return [getattr(self.t, name, None) for name in _GRADIENTS]
 
     def unfold(self, y_sums: Tensor, z_sums: Tensor) -> None:
         """From the folded weights' gradients: of the projections of y, and of z, the normalised t."""
@@ -100,9 +103,8 @@ class Problem:
 
     def unfold_parts(self, *sums: Tensor) -> None:
         """The same from those of p_in and g_in, of g_out, and of p_out."""
-        gradients = [getattr(self.t, name, None) for name in _GRADIENTS]
         widths, threads = (self.width, self.hidden), min(32 * ceil_div(4 * self.hidden + self.width, 32), 1024)
-        self.launch("unfold", sum(widths), *self.parameters, *gradients, *sums, *widths, threads=threads)
+        self.launch("unfold", sum(widths), *self.parameters, *self._gradients(), *sums, *widths, threads=threads)
 
     @contextmanager
     def mask_gradient(self) -> Iterator[Tensor | None]:

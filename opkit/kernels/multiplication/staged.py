@@ -19,7 +19,8 @@ _GATED = {"projected": pointer, "mask": any_view(3), "planes": pointer}
 KERNELS = {
     "triangle_fold_rows": {**PARAMETERS, **DRAW, **_FOLDED},
     "triangle_normalize_rows": {"x": view(4), **_NORMED, "eps": real, **_ROWS},
-    "triangle_normalize_rows_backward": {"x": view(4), **_NORMED, "passed": view(4), "grad_x": view(4), "eps": real} | _ROWS,
+    "triangle_normalize_rows_backward": {"x": view(4), **_NORMED, "passed": view(4), "grad_x": view(4), "eps": real}
+    | _ROWS,
     "triangle_gate_rows": {"p": pointer, "g": pointer, "residual": view(4), **DROPOUT, "out": view(4), **_ROWS},
     "triangle_gate_rows_backward": {"p": pointer, "g": pointer, "grad_out": view(4), **DROPOUT, **_ROWS},
     "triangle_gate_columns": {**_GATED, **_COLUMNS},

@@ -12,29 +12,15 @@ from .workloads import WORKLOADS
 
 _NAME = "triangle_multiplication"
 _CHANCES = reals(0, 1)
-_OF_B = {"b_p_weight": "D C", "b_p_bias": "D", "b_g_weight": "D C", "b_g_bias": "D"}
-
-
-def _check(t: Any) -> None:
-    given = [name for name in _OF_B if getattr(t, name) is not None]
-    if (t.b_p_weight is None or t.b_g_weight is None) if t.separate else given:
-        raise InputError(
-            f"{_NAME}: b's own projections need both b_p_weight and b_g_weight, but the call has {given or 'neither'}"
-        )
-
-
-def _fix_up(t: Any) -> None:
-    if not t.separate:
-        t.b_p_weight = t.b_p_bias = t.b_g_weight = t.b_g_bias = None
-    elif t.b_p_weight is None or t.b_g_weight is None:
-        t.b_p_weight, t.b_g_weight = t.g_in_weight.flip(0), t.p_in_weight.flip(1)
-
 
 _op = Custom(
     __file__,
     tensors={
         **declaration.tensors("R"),
-        **{name: parameter(layout, optional=True) for name, layout in _OF_B.items()},
+        "b_p_weight": parameter("S C"),
+        "b_p_bias": parameter("S"),
+        "b_g_weight": parameter("S C"),
+        "b_g_bias": parameter("S"),
         "noise": shaped("... N C", optional=True, values=uniform()),
     },
     scalars={
@@ -47,10 +33,9 @@ _op = Custom(
     },
     outputs={"out": shaped("... N N C")},
     statistics=declaration.STATISTICS,
-    axes={**declaration.AXES, "R": lambda s: s.D if s.separate else 2 * s.D},
+    # Where p_in and g_in have b's rows too, its own parameters have none.
+    axes={**declaration.AXES, "R": lambda s: s.D if s.separate else 2 * s.D, "S": lambda s: s.D if s.separate else 0},
     drawn=declaration.DRAWN,
-    check=_check,
-    fix_up=_fix_up,
     flops=declaration.flops,
     replay=True,
     workloads=WORKLOADS,
@@ -99,6 +84,9 @@ def triangle_multiplication(
     if shared_axis not in (-3, -2):
         raise InputError(f"{_NAME}: shared_axis={shared_axis!r} is not one of the token axes, -3 and -2")
     is_pair = isinstance(x, Tensor) and x.dim() >= 3  # if not, the op says so
+    separate = not (b_p_weight is None and b_p_bias is None and b_g_weight is None and b_g_bias is None)
+    if isinstance(p_in_weight, Tensor) and not separate:
+        b_p_weight = b_g_weight = p_in_weight.new_empty(0, *p_in_weight.shape[1:])
     out: Tensor = _op(
         *(x, declaration.pair_mask(_NAME, mask, x)),
         *(norm_in_weight, norm_in_bias, p_in_weight, p_in_bias, g_in_weight, g_in_bias),
@@ -106,8 +94,7 @@ def triangle_multiplication(
         *(b_p_weight, b_p_bias, b_g_weight, b_g_bias),
         random_like(x).diagonal(0, -3, -2).mT if chance and is_pair else None,
         *declaration.scalars(_NAME, direction, eps, _by_autocast(x) if precision is None and is_pair else precision),
-        *(b_p_weight is not None or b_g_weight is not None, residual),
-        *(chance, 1 / (1 - chance) if chance < 1 else 0.0, shared_axis == -2),
+        *(separate, residual, chance, 1 / (1 - chance) if chance < 1 else 0.0, shared_axis == -2),
     )
     return out
 

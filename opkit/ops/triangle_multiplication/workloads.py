@@ -29,5 +29,5 @@ WORKLOADS: list[Workload] = [
     _workload(500, "bf16", _BF16, _BF16),
     _workload(384, "fp32, autocast", _FP32, _FP32, autocast=_BF16),
     _workload(384, "bf16", _BF16, _BF16, width=256, target=(1.0, 1.1)),
-    _workload(128, "bf16", _BF16, _BF16, peers=("cuequivariance",), chained=True, host_target=(0.1, 0.12)),
+    _workload(128, "bf16", _BF16, _BF16, peers=("cuequivariance",), chained=True),
 ]

@@ -5,9 +5,8 @@ from torch import Tensor, bfloat16, cat, float64
 from torch.nn.functional import pad
 
 from opkit.core import may_round
-from opkit.ops.layer_norm.cpu_kernel import normalized
-
 from opkit.kernels.multiplication.precision import is_narrow, operand_format, padded, plane_format
+from opkit.ops.layer_norm.cpu_kernel import normalized
 
 
 def _by_tanh(gate: Tensor, precision: int) -> Tensor:

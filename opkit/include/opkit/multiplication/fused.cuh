@@ -58,6 +58,7 @@ struct Held {
   WideTile<Operand> weights;
 
   OPKIT_INLINE WideTile<Operand> take(int first) const { return weights + first * int(sizeof(Operand)) / 8192; }
+  OPKIT_INLINE WideTile<Operand> take_next(int first) const { return take(first); }
   OPKIT_INLINE void release() const {}
 
   // `Later` groups of copies were committed since the block began.
@@ -68,6 +69,7 @@ template <class Stream> struct Streamed {
   Stream& stream;
 
   OPKIT_INLINE WideTile<Operand> take(int) const { return stream.take(); }
+  OPKIT_INLINE WideTile<Operand> take_next(int) const { return Stream{stream.ring, stream.turn + 1}.take(); }
   OPKIT_INLINE void release() const { stream.release(); }
   template <int Later> OPKIT_INLINE void wait() const {}
 };
