@@ -14,19 +14,21 @@ _DIRECTIONS = ("outgoing", "incoming")
 _MASK_DTYPES = (torch.float32, torch.bool, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int64)
 _MOST_TOKENS = 46_336  # cuBLAS counts a plane's values in an int32
 
-SCALARS = {
+SCALARS: dict[str, Any] = {
     "incoming": integers(0, 1),
     "eps": reals(1e-5, 0.1, strict=False),
     "precision": integers(0, len(PRECISIONS) - 1),
 }
-STATISTICS = {name: shaped("... D P P", dtype=lambda s: plane_dtype(s.precision, s.dtype)) for name in "abt"}
+STATISTICS: dict[str, TensorSpec] = {
+    name: shaped("... D P P", dtype=lambda s: plane_dtype(s.precision, s.dtype)) for name in "abt"
+}
 AXES: dict[str, Any] = {
     "N": integers(0, _MOST_TOKENS),
     "C": integers(1, 2**20),
     "D": integers(1, 2**20),
     "P": lambda s: padded(s.N),
 }
-DRAWN = {"N": (3, 0, 1, 8), "C": (8, 1, 37), "D": (6, 1, 19)}
+DRAWN: dict[str, tuple[int, ...]] = {"N": (3, 0, 1, 8), "C": (8, 1, 37), "D": (6, 1, 19)}
 
 
 def parameter(layout: str) -> TensorSpec:

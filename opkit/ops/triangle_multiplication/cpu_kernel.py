@@ -26,7 +26,8 @@ class _Layer:
     def dropped(self, value: Tensor) -> Tensor:
         if self._noise is None:
             return value
-        return (value * self._scale).where(self._noise.unsqueeze(-2 if self._by_row else -3) >= self._chance, 0)
+        scaled: Tensor = value * self._scale
+        return scaled.where(self._noise.unsqueeze(-2 if self._by_row else -3) >= self._chance, 0)
 
     def plus(self, value: Tensor, residual: Tensor) -> Tensor:
         return residual + value if self._residual else value
