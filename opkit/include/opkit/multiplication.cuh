@@ -24,7 +24,7 @@ OPKIT_KERNEL(triangle_unfold, 1024)(TRIANGLE_ARGUMENTS(), TRIANGLE_ARGUMENTS(gra
 
 OPKIT_KERNEL(triangle_fold_tiles)(TRIANGLE_ARGUMENTS(), TRIANGLE_DRAW, Operand* weights, float* biases) {
   fused::fold(TRIANGLE_PARAMETERS(), weights, biases);
-  draw_kept(key, chance, kept, kept_rows, fused::width);
+  draw_kept(key, chance, kept, kept_rows, fused::width, [](int bit) { return fused::Kept::channel(bit); });
 }
 
 #define TRIANGLE_TILES const Operand *weights, const float *biases, int first, int end, int tokens, int side, float eps
@@ -74,7 +74,7 @@ OPKIT_KERNEL(triangle_input_sums, fused::InputSums::threads, 1)
 // Both matrices come as zeros.
 OPKIT_KERNEL(triangle_fold_rows)
 (TRIANGLE_ARGUMENTS(), TRIANGLE_DRAW, Operand* of_y, int y_pitch, Operand* of_z, int z_pitch, int width, int hidden) {
-  draw_kept(key, chance, kept, kept_rows, width);
+  draw_kept(key, chance, kept, kept_rows, width, [](int bit) { return bit; });
   fold(TRIANGLE_PARAMETERS(), width, hidden, [&](int64 row, int column, Real value) {
     const int outs = 4 * hidden + width;
     (row < outs ? of_y + row * y_pitch : of_z + (row - outs) * z_pitch)[column] = narrow<Operand>(value);

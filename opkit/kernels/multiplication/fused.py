@@ -17,7 +17,7 @@ MORE_CHANNELS = 32  # that `store_with_one` adds
 # and a third as many wide ones.
 MOST_SCRATCH_TILES = 4096
 SUMS_PITCH = 128 + 8
-INPUT_SUMS_BYTES = 4 * 2 * 64 * 128 + 4 * (2 * 2 * 128 + 4) * TILE_TOKENS  # InputSums::Memory
+INPUT_SUMS_BYTES = 4 * 2 * 64 * 128 + 5 * (2 * 2 * 128 + 4) * TILE_TOKENS  # InputSums::Memory
 
 _FOLDED = pointers("weights biases")
 _TILES = {**_FOLDED, **dict.fromkeys(("first", "end", "tokens", "side"), int32), "eps": float32}

@@ -103,14 +103,15 @@ struct ProjectOut {
     for (Place place = tiles.own(), next; tiles.has(place); place = next) {
       next = tiles.after(place);
       const Tokens tokens(tiles, place);
+      Kept kept(dropout, tiles, tokens);
       const auto raw_t = reader.take(tiles.in_planes(t, place));
       start_reading(reader, t, tiles, next);
       tiles.prefetch_rows(x, next);
       const Normed<width> y(raw, tokens.of, eps);
       const Normed<hidden> z(raw_t, tokens.of, eps);
+      kept.skip(2 * first_part());
       unrolled<own_parts>([&](int part) {
         const int from = 64 * (first_part() + part);
-        const Kept kept(dropout, tiles, tokens, from);
         Sums<64> g, p;
         start_product(g, y, shared.take(part * out_part));
         if (stages) g.finish(), shared.release();
@@ -123,7 +124,7 @@ struct ProjectOut {
           unrolled<2>([&](int half) {
             result.fill(0, half, [&](int k) {
               const float update = (p(run, half, k) + p_bias[k]) * gate_of(g(run, half, k), g_bias[k]);
-              return kept(update, run, half, k, sum(run, half, k));
+              return kept(update, 2 * part + run, half, k, sum(run, half, k));
             });
           });
           tokens.store(result, out, from + 32 * run);

@@ -102,13 +102,16 @@ template <class Pass> OPKIT_INLINE void run(const Pass& pass, const Operand* wei
   const Tiles tiles(first, end, tokens, side, groups);
   Operand* const values = dynamic_shared<Operand>();
   bfloat16* const all_staged = reinterpret_cast<bfloat16*>(values + (Pass::stages ? Pass::stages * y_piece : Pass::held));
-  bfloat16* const staged = all_staged + threadIdx.x / group_size * Pass::staged;
+  bfloat16* const staged = all_staged + group_index() * Pass::staged;
   float* const own_biases = reinterpret_cast<float*>(all_staged + groups * Pass::staged);
   weights += Pass::first_weight(), biases += Pass::first_bias();
   if constexpr (Pass::stages) {
     for (int i = threadIdx.x; i < Pass::biases; i += blockDim.x) own_biases[i] = biases[i];
     const unsigned turns = tiles.rounds() * Pass::pieces;
     StreamOf<Pass>::run({weights, Pass::pieces, turns}, [&](auto& stream) {
+#if OPKIT_VARIANT_stagger
+      for (const long long end = clock64() + variant::stagger * group_index(); clock64() < end;) {}
+#endif
       pass(Shared<Streamed<StreamOf<Pass>>>{{stream}, staged, own_biases}, tiles);
       while (stream.turn < turns) stream.take(), stream.release();  // for the warpgroups that have one more tile
     });

@@ -41,9 +41,9 @@ struct OutputBackward {
       const auto bias = shared.bias(64 * part + 32 * run);
       of_p.fill(run, half, [&](int k) {
         const float gate = gate_of(g(run, half, k), bias[k]);
-        const auto slopes = GatedSlopes::of(kept(gradient(run, half, k), run, half, k), 1, gate);
-        by_p[run][half][k] = slopes.g;
-        return slopes.p;
+        const float slope = kept(gradient(run, half, k) * gate, 2 * part + run, half, k);
+        by_p[run][half][k] = slope * (1 - gate);
+        return slope;
       });
     });
     keep(of_p);
@@ -90,6 +90,7 @@ struct OutputBackwardToScratch : OutputBackward {
         unrolled<2>([&](int half) { z.store_with_one(half, tiles.row(normed, hidden + 32, place.tile, half)); });
       const Normed<width> y(raw, tokens.of, eps);
 
+      const Kept kept(dropout, tiles, tokens);
       Packed<Operand, 64> of_p[parts];
       unrolled<parts>([&](int part) {
         if (wide) gradients[part] = tokens.load<64>(grad_out, 64 * part);
@@ -98,7 +99,6 @@ struct OutputBackwardToScratch : OutputBackward {
           else of_p[part] = values;
           if (grad_p) store(values, grad_p, place, part);
         };
-        const Kept kept(dropout, tiles, tokens, 64 * part);
         store(through_gate(shared, y, z, part, gradients[part], kept, keep), grad_g, place, part);
       });
       if (wide) tiles.prefetch_rows(x, next);
@@ -142,6 +142,7 @@ struct OutputBackwardWithSums : OutputBackward {
         const Normed<hidden> z(raw_t, tokens.of, eps);
         slot(z_at).put(z), scales[0] = z.scales[0], scales[1] = z.scales[1];
         slot(y_at).put(Normed<width>(raw, tokens.of, eps));
+        const Kept kept(dropout, tiles, tokens);
         auto gradient = tokens.load<64>(grad_out);
         tiles.prefetch_rows(x, tiles.after(place)), tiles.prefetch_rows(grad_out, tiles.after(place));
         fence_shared(), sync_group();
@@ -150,7 +151,6 @@ struct OutputBackwardWithSums : OutputBackward {
             slot(of_p_at).put(of_p, 2 * part);
             if (part + 1 < parts) gradient = tokens.load<64>(grad_out, 64 * (part + 1));
           };
-          const Kept kept(dropout, tiles, tokens, 64 * part);
           const auto of_g = through_gate(shared, slot(y_at), slot(z_at), part, gradient, kept, keep);
           slot(of_g_at).put(of_g, 2 * part), store(of_g, grad_g, place, part);
         });

@@ -91,17 +91,31 @@ struct Tokens {
   }
 };
 
-// Dropout's choices for 64 channels of a lane's two tokens, on their way from memory.
+// Dropout's choices for a lane's two tokens, on their way from memory. In a row of bits each lane's lie side by side.
 struct Kept {
+  static constexpr int words = (width + 127) / 128;
+  using Word = select_type<width == 64, unsigned short, unsigned>;
   const Dropout& dropout;
-  unsigned bits[2][2];
+  unsigned bits[2][words];
 
-  OPKIT_INLINE Kept(const Dropout& dropout, const Tiles& tiles, const Tokens& tokens, int from) : dropout(dropout) {
-    unrolled<4>([&](int i) { bits[i % 2][i / 2] = dropout.bits(tokens.of[i / 2], tiles.tokens, width, from / 32 + i % 2); });
+  OPKIT_INLINE static int channel(int bit) { return bit % (width / 4) / 8 * 32 + bit / (width / 4) * 8 + bit % 8; }
+
+  OPKIT_INLINE Kept(const Dropout& dropout, const Tiles& tiles, const Tokens& tokens) : dropout(dropout) {
+    unrolled<2 * words>([&](int i) {
+      bits[i % 2][i / 2] = dropout.bits<Word>(tokens.of[i % 2], tiles.tokens, width, threadIdx.x % 4 * words + i / 2);
+    });
+  }
+
+  // For a slice of the channels: its first run becomes the run 0.
+  OPKIT_INLINE void skip(int runs) {
+    unrolled<2>([&](int half) {
+      const auto all = ((unsigned long long)bits[half][words - 1] << 32 | bits[half][0]) >> 8 * runs;
+      unrolled<words>([&](int i) { bits[half][i] = all >> 32 * i; });
+    });
   }
 
   OPKIT_INLINE float operator()(float value, int run, int half, int k, float plus = 0) const {
-    return dropout(value, bits[run][half] >> lane_channel(), k, plus);
+    return dropout(value, bits[half][run / 4], run % 4 * 8 + k, plus);
   }
 };
 
