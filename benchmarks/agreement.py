@@ -32,22 +32,24 @@ class Step:
 
 
 def step(stack: Stack, model: nn.Module, inputs: Inputs, mode: Mode, bf16: bool = False) -> Step:
-    """Steps in one dtype draw the same dropout masks, since `patch` leaves dropout to the host."""
-    torch.manual_seed(0)
+    """Compare two steps only `without_dropout`."""
     tokens, device = len(inputs["mask"]), inputs["mask"].device.type
     leaves = {name: inputs[name].clone().requires_grad_(mode.training) for name in stack.shapes(tokens)}
-    model.train(mode.training).zero_grad()
+    if model.training != mode.training:
+        model.train(mode.training)
+    parameters = list(model.parameters())
     with torch.set_grad_enabled(mode.training), torch.autocast(device, torch.bfloat16, enabled=bf16):
         outputs = [_without_padding(out, tokens) for out in stack.call(model, inputs | leaves, mode.options)]
     if mode.training:
         torch.autograd.backward(outputs, [_upstream(out) for out in outputs])
-    gradients = [leaf.grad for leaf in (*leaves.values(), *model.parameters()) if leaf.grad is not None]
-    model.zero_grad()
+    gradients = [leaf.grad for leaf in (*leaves.values(), *parameters) if leaf.grad is not None]
+    for parameter in parameters:
+        parameter.grad = None
     return Step([out.detach() for out in outputs], gradients)
 
 
 def without_dropout(*models: nn.Module) -> ExitStack:
-    """For steps in different dtypes, which need not draw the same masks. The hosts keep their rates in many places."""
+    """A patched block draws other masks than its host. The hosts keep their rates in many places."""
     restore = ExitStack()
     for module in nn.ModuleList(models).modules():
         for name, value in list(vars(module).items()):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from benchmarks.hosts import load
 
-SINGLE, PAIR = 384, 128
+SINGLE, PAIR, ATOMS_OF_A_TOKEN = 384, 128, 8
 Inputs = dict[str, Tensor]
 
 
@@ -31,25 +31,36 @@ class Stack:
     construct: Callable[[int], nn.Module]  # from the number of blocks
     shapes: Callable[[int], dict[str, Sequence[int]]]  # of the inputs that get gradients, from the number of tokens
     call: Callable[[Any, Inputs, Options], list[Tensor]]
+    sampled: Sequence[str] = ()  # the inputs that also have a first axis of diffusion samples
 
-    def build(self, blocks: int) -> nn.Module:
-        """With random weights throughout, since the hosts' zeros would hide every layer."""
-        with mock.patch.object(truncnorm, "rvs", lambda size, **_: np.zeros(size)):  # which takes seconds
-            model = self.construct(blocks)
-        with torch.no_grad():
-            for name, parameter in model.named_parameters():
-                if parameter.dim() > 1:
-                    parameter.normal_(std=0.7 / parameter.shape[-1] ** 0.5)
-                else:
-                    parameter.normal_(mean=float(name.endswith("weight")), std=0.1)
-        return model
+    def build(self, blocks: int, device: str = "cpu") -> nn.Module:
+        return with_random_weights(partial(self.construct, blocks), device)
 
-    def inputs(self, tokens: int, sequences: int, device: str = "cpu") -> Inputs:
+    def inputs(self, tokens: int, sequences: int, device: str = "cpu", samples: int = 2) -> Inputs:
         """The last token is padding."""
-        mask = (torch.arange(tokens) < tokens - 1).float()
-        drawn = {name: torch.randn(shape) for name, shape in self.shapes(tokens).items()}
-        fixed = {"mask": mask, "pair_mask": mask[:, None] * mask, "msa": torch.randint(20, (sequences, tokens))}
-        return {name: tensor.to(device) for name, tensor in (drawn | fixed).items()}
+        with torch.device(device):
+            mask = (torch.arange(tokens) < tokens - 1).float()
+            shapes = {name: (*[samples] * (name in self.sampled), *rest) for name, rest in self.shapes(tokens).items()}
+            fixed = {"mask": mask, "pair_mask": mask[:, None] * mask, "msa": torch.randint(20, (sequences, tokens))}
+            return {name: torch.randn(shape) for name, shape in shapes.items()} | fixed
+
+    def in_bf16(self, inputs: Inputs) -> Inputs:
+        """As a model under autocast hands them over. Diffusion gets its inputs in fp32."""
+        narrow = () if self.sampled else self.shapes(len(inputs["mask"]))
+        return inputs | {name: inputs[name].bfloat16() for name in narrow}
+
+
+def with_random_weights(construct: Callable[[], nn.Module], device: str) -> nn.Module:
+    """Random throughout, since the hosts' zeros would hide every layer."""
+    with mock.patch.object(truncnorm, "rvs", lambda size, **_: np.zeros(size, np.float32)):  # which takes seconds
+        model = construct().to(device)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.dim() > 1:
+                parameter.normal_(std=0.7 / parameter.shape[-1] ** 0.5)
+            elif parameter.requires_grad:  # the others are tables, such as the edges of bins
+                parameter.normal_(mean=float(name.endswith("weight")), std=0.1)
+    return model
 
 
 def _single_and_pair(
@@ -91,12 +102,28 @@ def _protenix_diffusion(blocks: int) -> Any:
     return module.DiffusionTransformer(c_a=768, c_s=SINGLE, c_z=PAIR, n_blocks=blocks, n_heads=16, blocks_per_ckpt=1)
 
 
-def _diffusion_shapes(tokens: int, samples: int = 5) -> dict[str, Sequence[int]]:
-    return {"a": (samples, tokens, 768), "s": (samples, tokens, SINGLE), "z": (1, tokens, tokens, PAIR)}
+def _diffusion_shapes(tokens: int, pair: int = PAIR) -> dict[str, Sequence[int]]:
+    return {"a": (tokens, 768), "s": (tokens, SINGLE), "z": (1, tokens, tokens, pair)}
 
 
 def _call_protenix_diffusion(model: Any, x: Inputs, options: Options) -> list[Tensor]:
-    return [model(x["a"], x["s"], x["z"], inplace_safe=options.in_place, chunk_size=options.chunk_size)]
+    """In place, as in Protenix's inference, z counts as normalized already and has its channels first."""
+    z = x["z"].view(1, PAIR, *x["z"].shape[1:3]) if options.in_place else x["z"]
+    switches = {"inplace_safe": options.in_place, "enable_efficient_fusion": options.in_place}
+    return [model(x["a"], x["s"], z, chunk_size=options.chunk_size, **switches)]
+
+
+def _protenix_atoms(blocks: int) -> Any:
+    return load("protenix.model.modules.transformer").AtomTransformer(n_blocks=blocks, blocks_per_ckpt=1)
+
+
+def _atom_shapes(tokens: int) -> dict[str, Sequence[int]]:
+    atoms = ATOMS_OF_A_TOKEN * tokens
+    return {"q": (atoms, 128), "c": (1, atoms, 128), "p": (1, -(-atoms // 32), 32, 128, 16)}
+
+
+def _call_protenix_atoms(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    return [model(x["q"], x["c"], x["p"], inplace_safe=options.in_place, chunk_size=options.chunk_size)]
 
 
 def _boltz_pairformer(blocks: int) -> Any:
@@ -118,6 +145,17 @@ def _call_boltz_msa(model: Any, x: Inputs, options: Options) -> list[Tensor]:
     features = dict.fromkeys(("has_deletion", "deletion_value", "msa_paired"), (msa < 2).float())
     features |= {"msa": msa, "msa_mask": mask.expand_as(msa), "token_pad_mask": mask}
     return [model(x["z"], x["s"], features, use_kernels=options.kernels)]
+
+
+def _boltz_diffusion(blocks: int) -> Any:
+    module = load("boltz.model.modules.transformersv2")
+    return module.DiffusionTransformer(blocks, 16, 768, SINGLE, activation_checkpointing=True)
+
+
+def _call_boltz_diffusion(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    """Boltz projects the biases of all blocks beforehand."""
+    samples, bias = len(x["a"]), x["z"].repeat(1, 1, 1, len(model.layers))
+    return [model(x["a"], x["s"], bias, x["mask"].expand(samples, -1), multiplicity=samples)]
 
 
 _OPENFOLD3 = {"transition_type": "swiglu", "blocks_per_ckpt": 1, "use_reentrant": False, "inf": 1e9}
@@ -174,9 +212,11 @@ STACKS = {
         _call_protenix_pairformer,
     ),
     "protenix-msa": Stack(_protenix_msa, partial(_unbatched, single=449), _call_protenix_msa),
-    "protenix-diffusion": Stack(_protenix_diffusion, _diffusion_shapes, _call_protenix_diffusion),
+    "protenix-diffusion": Stack(_protenix_diffusion, _diffusion_shapes, _call_protenix_diffusion, ("a", "s")),
+    "protenix-atoms": Stack(_protenix_atoms, _atom_shapes, _call_protenix_atoms, ("q",)),
     "boltz-pairformer": Stack(_boltz_pairformer, _single_and_pair, _call_boltz_pairformer),
     "boltz-msa": Stack(_boltz_msa, _single_and_pair, _call_boltz_msa),
+    "boltz-diffusion": Stack(_boltz_diffusion, partial(_diffusion_shapes, pair=16), _call_boltz_diffusion, ("a", "s")),
     "openfold3-pairformer": Stack(_openfold3_pairformer, _single_and_pair, _call_openfold3_pairformer),
     "openfold3-templates": Stack(
         _openfold3_templates, lambda tokens: {"z": (1, 2, tokens, tokens, 64)}, _call_openfold3_templates

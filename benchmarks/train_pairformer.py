@@ -3,7 +3,8 @@
     python -m benchmarks.train_pairformer --emulator --out docs/pictures/patched_training.png
 
 The model sees half of the distances between the beads of a random chain, and predicts the others. Both runs start from
-Protenix's own initial weights, and get the same chains and dropout masks.
+Protenix's own initial weights, and get the same chains. They have no dropout, for which a patched block would draw
+other masks.
 """
 
 import argparse
@@ -28,7 +29,7 @@ class DistanceModel(nn.Module):
         super().__init__()
         self.distances, self.offsets = nn.Embedding(BINS + 1, WIDTH), nn.Embedding(BEADS, WIDTH)
         stack = load("protenix.model.modules.pairformer").PairformerStack
-        self.trunk = stack(n_blocks=2, c_z=WIDTH, c_s=0, hidden_scale_up=True)
+        self.trunk = stack(n_blocks=2, c_z=WIDTH, c_s=0, dropout=0.0, hidden_scale_up=True)
         self.head = nn.Linear(WIDTH, BINS)
 
     def forward(self, bins: Tensor) -> Tensor:

@@ -5,11 +5,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opkit.nn.activations import GELU, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, SwiGLU, Tanh
+    from opkit.nn.adaptive_norm import AdaptiveLayerNorm
     from opkit.nn.gpt import GPTBlock
     from opkit.nn.norms import LayerNorm, RMSNorm
     from opkit.nn.op_module import OpModule
+    from opkit.nn.outer_product import OuterProductMean
+    from opkit.nn.pair_averaging import PairWeightedAveraging
+    from opkit.nn.pair_bias_attention import AttentionPairBias
     from opkit.nn.pair_block import PairBlock
     from opkit.nn.patching import PatchReport, patch
+    from opkit.nn.token_blocks import DiffusionBlock
+    from opkit.nn.transitions import ConditionedTransition, Transition
     from opkit.nn.triangle_attention import (
         TriangleAttention,
         TriangleAttentionEndingNode,
@@ -23,12 +29,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "GELU",
+    "AdaptiveLayerNorm",
+    "AttentionPairBias",
+    "ConditionedTransition",
+    "DiffusionBlock",
     "GPTBlock",
     "LayerNorm",
     "LeakyReLU",
     "OpModule",
+    "OuterProductMean",
     "PReLU",
     "PairBlock",
+    "PairWeightedAveraging",
     "PatchReport",
     "RMSNorm",
     "ReLU",
@@ -36,6 +48,7 @@ __all__ = [
     "Sigmoid",
     "SwiGLU",
     "Tanh",
+    "Transition",
     "TriangleAttention",
     "TriangleAttentionEndingNode",
     "TriangleAttentionStartingNode",
@@ -47,11 +60,17 @@ __all__ = [
 
 _FILES = {
     "activations": ("GELU", "LeakyReLU", "PReLU", "ReLU", "SiLU", "Sigmoid", "SwiGLU", "Tanh"),
+    "adaptive_norm": ("AdaptiveLayerNorm",),
     "gpt": ("GPTBlock",),
     "norms": ("LayerNorm", "RMSNorm"),
     "op_module": ("OpModule",),
+    "outer_product": ("OuterProductMean",),
+    "pair_averaging": ("PairWeightedAveraging",),
+    "pair_bias_attention": ("AttentionPairBias",),
     "pair_block": ("PairBlock",),
     "patching": ("PatchReport", "patch"),
+    "token_blocks": ("DiffusionBlock",),
+    "transitions": ("ConditionedTransition", "Transition"),
     "triangle_attention": ("TriangleAttention", "TriangleAttentionEndingNode", "TriangleAttentionStartingNode"),
     "triangle_multiplication": (
         "TriangleMultiplicationIncoming",

@@ -7,7 +7,7 @@ from torch import jit, nn
 from opkit.errors import InputTypeError
 from opkit.nn.patching.hosts import BUILT_IN, Host
 from opkit.nn.patching.inspection import Unsure
-from opkit.nn.patching.norms import known_norm, plan_norm
+from opkit.nn.patching.planner import Planner
 from opkit.nn.patching.report import PatchReport
 from opkit.nn.patching.swap import apply_all
 from opkit.nn.patching.trial import Trials
@@ -24,24 +24,25 @@ def patch(
     triangle_attention: str | None = "opkit",
     triangle_multiplicative: str | None = "opkit",
     hosts: Sequence[Host] = (),
+    layers: bool = True,
 ) -> PatchReport:
-    """Turn the model's LayerNorm and triangle modules into opkit's, in place. Print the result to see which.
+    """Turn the model's norms, triangle modules, other layers and blocks into opkit's. Print the result to see which.
 
     Parameters, state-dict keys, calling conventions and writes to the input stay. The triangle modules then run the
     kernels named here, whatever their callers and the environment ask for; None takes the environment's present choice.
-    `hosts` describes forks, beside the families in `opkit.nn.patching.hosts`.
+    `hosts` describes forks, beside the families in `opkit.nn.patching.hosts`. With `layers=False`, only norms and
+    triangle modules are swapped.
     A module that may do anything else is left alone, and if this raises, the whole model is.
     """
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"patch: model must be a torch.nn.Module, not {type(model).__name__}")
     hosts, trials = _with_built_in(hosts), Trials()
     kernels = ATTENTION.choose(triangle_attention), MULTIPLICATION.choose(triangle_multiplicative)
-    triangles = Triangles(hosts, *kernels, trials)
+    planner = Planner(hosts, Triangles(hosts, *kernels, trials), trials, layers)
     report, swaps = PatchReport(), []
     for name, module in model.named_modules():
         try:
-            swap = plan_norm(module, hosts, trials) if known_norm(module, hosts) else triangles.plan(module)
-            if swap is None:
+            if (swap := planner.plan(module)) is None:
                 _refuse_look_alike(module)
             elif swap.changes(module):
                 report.swapped[name] = type(module).__name__

@@ -10,14 +10,14 @@ from opkit.errors import InputError, InputTypeError
 
 @dataclass(frozen=True, kw_only=True)
 class Layer(ABC):
-    """What the two kinds of triangle module have in common."""
+    """What all descriptions of a module have in common."""
 
     classes: Sequence[str]
     """The names of its classes. A subclass that only chooses the constructor's arguments needs no mention."""
     arguments: Mapping[str, str] = field(default_factory=dict)
     """For each argument of `forward` that opkit knows under another name, that name."""
 
-    INPUTS: ClassVar = ("x", "z")
+    INPUTS: ClassVar[Sequence[str]] = ("x", "z")
     OPTIONS: ClassVar[Mapping[str, object]]
     """The arguments that opkit knows beside the input and `mask`, with their values in a plain call."""
 
@@ -36,11 +36,11 @@ class Layer(ABC):
         return *self.INPUTS, *(name for name, meaning in self.arguments.items() if meaning in self.INPUTS)
 
     def __post_init__(self) -> None:
-        owner, known = type(self).__name__, (*self.INPUTS, "mask", *self.OPTIONS)
-        _check_names(self, "classes")
+        owner, known = type(self).__name__, dict.fromkeys((*self.INPUTS, "mask", *self.OPTIONS))
+        check_names(self, "classes")
         if not self.classes:
             raise InputError(f"{owner}: classes is empty, so it describes nothing")
-        _check_type(self, "arguments", Mapping, "a dict")
+        check_type(self, "arguments", Mapping, "a dict")
         for name, meaning in self.arguments.items():
             if meaning not in known:
                 raise InputError(f"{owner}: arguments maps {name!r} to {meaning!r}, not to one of {', '.join(known)}")
@@ -82,9 +82,9 @@ class Attention(Layer):
         return self.norm, self.pair_bias, self.q, self.k, self.v, self.gate, self.out
 
     def __post_init__(self) -> None:
-        _check_type(self, "starting", (str, bool), "an attribute's name or a bool")
-        _check_type(self, "inf", (str, float, int), "an attribute's name or a number")
-        _check_type(self, "unchunked_by", (str, type(None)), "a switch's name or None")
+        check_type(self, "starting", (str, bool), "an attribute's name or a bool")
+        check_type(self, "inf", (str, float, int), "an attribute's name or a number")
+        check_type(self, "unchunked_by", (str, type(None)), "a switch's name or None")
         super().__post_init__()
 
 
@@ -115,10 +115,10 @@ class Multiplication(Layer):
         return *self.norms, self.p_out, self.g_out, *self.p_in, *self.g_in
 
     def __post_init__(self) -> None:
-        _check_names(self, "p_in", "g_in")
+        check_names(self, "p_in", "g_in")
         if not len(self.p_in) == len(self.g_in) in (1, 2):
             raise InputError("Multiplication: p_in and g_in must both list one Linear, or both list two")
-        _check_type(self, "outgoing", (str, bool), "an attribute's name or a bool")
+        check_type(self, "outgoing", (str, bool), "an attribute's name or a bool")
         super().__post_init__()
 
 
@@ -126,7 +126,7 @@ class Multiplication(Layer):
 class Host:
     """A model family. It only says where to look: a trial still decides whether a module is swapped."""
 
-    layers: Sequence[Attention | Multiplication] = ()
+    layers: Sequence[Layer] = ()
     switches: Mapping[str, object] = field(default_factory=dict)
     """The arguments of `forward` that only choose a kernel, each with the value that asks for plain torch."""
     norms: Sequence[str] = ()
@@ -142,24 +142,27 @@ class Host:
         return "mask", *layer.OPTIONS, *renamed, *self.switches
 
     def __post_init__(self) -> None:
-        _check_names(self, "norms", "linears", "containers")
-        _check_type(self, "switches", Mapping, "a dict")
-        _check_type(self, "layers", (tuple, list), "a list")
+        check_names(self, "norms", "linears", "containers")
+        check_type(self, "switches", Mapping, "a dict")
+        check_type(self, "layers", (tuple, list), "a list")
         for layer in self.layers:
-            if not isinstance(layer, Attention | Multiplication):
-                raise InputTypeError(f"Host: layers must hold Attention and Multiplication objects, not {layer!r}")
+            if not isinstance(layer, Layer):
+                kinds = "descriptions, such as Attention and Multiplication objects"
+                raise InputTypeError(f"Host: layers must hold {kinds}, not {layer!r}")
             if both := sorted(self.switches.keys() & {*layer.INPUTS, "mask", *layer.OPTIONS, *layer.arguments}):
                 raise InputError(f"Host: {both[0]} is an argument that opkit follows, so it cannot be a switch")
-            if isinstance(layer, Attention) and layer.unchunked_by not in (None, *self.switches):
-                raise InputError(f"Host: unchunked_by={layer.unchunked_by!r} is not one of the switches")
+            unchunked_by = getattr(layer, "unchunked_by", None) or ()
+            for name in [unchunked_by] if isinstance(unchunked_by, str) else unchunked_by:
+                if name not in self.switches:
+                    raise InputError(f"Host: unchunked_by={name!r} is not one of the switches")
 
 
-def _check_type(owner: object, name: str, kinds: type | tuple[type, ...], wanted: str) -> None:
+def check_type(owner: object, name: str, kinds: type | tuple[type, ...], wanted: str) -> None:
     if not isinstance(value := getattr(owner, name), kinds):
         raise InputTypeError(f"{type(owner).__name__}: {name} must be {wanted}, not {value!r}")
 
 
-def _check_names(owner: object, *fields: str) -> None:
+def check_names(owner: object, *fields: str) -> None:
     """A lone string would pass for a sequence, and match any part of itself."""
     for name in fields:
         value = getattr(owner, name)

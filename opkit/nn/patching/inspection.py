@@ -1,8 +1,9 @@
 """The signs that a module may compute something other than its name says."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import reduce
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
@@ -95,10 +96,27 @@ def check_linear(linear: nn.Module, casting: Collection[str], subject: str) -> N
 
 
 def setting(module: nn.Module, name: str, kind: type[T] | tuple[type[T], ...], subject: str = "it") -> T:
-    value = plain(getattr(module, name, None))
+    """`name` may be a path, as in "dropout.p"."""
+    value = plain(reduce(lambda owner, step: getattr(owner, step, None), name.split("."), module))
     if not isinstance(value, kind):
         raise Unsure(f"{subject} is an unknown variant, without the setting {name}")
     return value
+
+
+def described(module: nn.Module, name_or_value: object, kind: type | tuple[type, ...]) -> Any:
+    return setting(module, name_or_value, kind) if isinstance(name_or_value, str) else name_or_value
+
+
+def defaults_of(arguments: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    return {name: given.default for name, given in arguments.items() if given.default is not given.empty}
+
+
+def by_meaning(names: Collection[str], meanings: Mapping[str, str]) -> dict[str, str]:
+    """The host's name for each of these arguments, by opkit's."""
+    found = {meanings.get(name, name): name for name in names}
+    if len(found) < len(names):
+        raise Unsure("two of its arguments are described as meaning the same")
+    return found
 
 
 def forward_arguments(

@@ -23,24 +23,14 @@ class PatchedLayerNorm(PartlyAffineLayerNorm, LayerNorm):
         return super().forward(x if input is None else input)
 
 
-class HostCall:
+class HostArguments:
     """Hosts order their arguments differently, so a patched module keeps the names and defaults of its old forward."""
 
     host_arguments: tuple[str, ...]
     host_defaults: dict[str, Any]
-    kernel: str
     # Pickles of opkit 0.1.0 lack the settings that have a default.
     host_names: Mapping[str, str] = {}
     """The host's name for each argument that opkit knows under another."""
-    host_parts: tuple[str, ...] = ()
-    """The paths of the norms and Linears, unless they are opkit's own."""
-
-    def _parts(self) -> Sequence[Any]:
-        return [_at(self, path) for path in self.host_parts] or super()._parts()  # type: ignore[misc]
-
-    def _option(self, given: dict[str, Any], name: str) -> Any:
-        """None if the host has no such argument."""
-        return given.get(self.host_names.get(name, name))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         # By hand: `Signature.bind` takes several times as long, and torch.compile would have to trace it.
@@ -59,11 +49,26 @@ class HostCall:
                 raise InputTypeError(f"{module} needs the argument {name}")
         return given
 
+
+class HostCall(HostArguments):
+    """A patched triangle module."""
+
+    kernel: str
+    host_parts: tuple[str, ...] = ()
+    """The paths of the norms and Linears, unless they are opkit's own."""
+
+    def _parts(self) -> Sequence[Any]:
+        return [at(self, path) for path in self.host_parts] or super()._parts()  # type: ignore[misc]
+
+    def _option(self, given: dict[str, Any], name: str) -> Any:
+        """None if the host has no such argument."""
+        return given.get(self.host_names.get(name, name))
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, kernel={self.kernel!r}"  # type: ignore[misc]
 
 
-def _at(owner: Any, path: str) -> Any:
+def at(owner: Any, path: str) -> Any:
     """`get_submodule` without its checks, which would double the lookups of every call."""
     for name in path.split("."):
         owner = getattr(owner, name)
@@ -79,7 +84,9 @@ class PatchedAttention(HostCall, TriangleAttention):
         x, mask = given[self.host_arguments[0]], self._option(given, "mask")
         unchunked = self.unchunked_by is not None and given[self.unchunked_by[0]] != self.unchunked_by[1]
         chunk_size = None if unchunked else self._option(given, "chunk_size")
-        transpose_bias = bool(self._option(given, "transpose_bias"))
+        return self.update(x, mask, chunk_size, bool(self._option(given, "transpose_bias")))
+
+    def update(self, x: Tensor, mask: Tensor | None, chunk_size: int | None, transpose_bias: bool) -> Tensor:
         return self._compute(x, mask, chunk_size, ATTENTION.choose(self.kernel), transpose_bias)
 
 
@@ -100,11 +107,14 @@ class PatchedMultiplication(HostCall, TriangleMultiplicativeUpdate):
         z: Tensor = given[self.host_arguments[0]]
         inplace_safe = self._option(given, "inplace_safe")
         add = inplace_safe and self._option(given, "_add_with_inplace")
-        update = super().forward(z, self._option(given, "mask"), triangle_multiplicative=self.kernel)
+        update = self.update(z, self._option(given, "mask"))
         writes = self.writes_input and (add if self.writes_only_sums else inplace_safe)
         if writes and not update.requires_grad:  # else backward needs z as it is
             return z.add_(update) if add else z.copy_(update)
         return z + update if add else update
+
+    def update(self, z: Tensor, mask: Tensor | None) -> Tensor:
+        return super().forward(z, mask, triangle_multiplicative=self.kernel)
 
 
 class PatchedStartingNode(PatchedAttention, TriangleAttentionStartingNode): ...

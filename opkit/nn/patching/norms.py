@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from opkit.nn.norms import LayerNorm
@@ -10,12 +9,11 @@ from opkit.nn.patching.description import Host
 from opkit.nn.patching.inspection import Unsure, check_class, check_instance, forward_arguments, named_ancestor, setting
 from opkit.nn.patching.modules import PatchedLayerNorm
 from opkit.nn.patching.swap import Swap
-from opkit.nn.patching.trial import Call, Trials
+from opkit.nn.patching.trial import Call, Drawn, Trials
 from opkit.nn.plain_numbers import plain
 
 _PARAMETERS = ("weight", "bias")
 _COMPAT_NORM = ("opkit.compat.protenix", "TorchLayerNorm")  # by name, as it lives in the import layer above
-_CALLS = Call("inference"), Call("training", training=True)
 
 
 def known_norm(module: nn.Module, hosts: Sequence[Host]) -> type | None:
@@ -44,10 +42,9 @@ def plan_norm(module: nn.Module, hosts: Sequence[Host], trials: Trials, subject:
     swap = Swap(PatchedLayerNorm, {"normalized_shape": shape, "eps": eps, "elementwise_affine": affine, **absent})
     if known.__name__ != "FusedLayerNorm" or issubclass(known, nn.LayerNorm):  # Protenix's runs on CUDA only
         # Where the variance is near eps, it shows where eps is added.
-        spread = 2 * max(eps, 1e-12) ** 0.5
-        trials.compare(
-            module, swap, lambda: spread * torch.randn(2, 3, *shape, dtype=torch.float32), _CALLS, {}, subject
-        )
+        x = Drawn((2, 3, *shape), spread=2 * max(eps, 1e-12) ** 0.5)
+        calls = Call("inference", input=x), Call("training", training=True, input=x)
+        trials.compare(module, swap, calls, {}, subject)
     return swap
 
 

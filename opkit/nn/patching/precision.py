@@ -1,6 +1,6 @@
 """Under autocast, opkit's products are all 16 bits wide. So a module that asks for more is not swapped."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,18 +13,26 @@ _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum",
 _DEVICES = "cpu", "cuda"
 
 
-def precision_difference(old: Callable[[], object], new: Callable[[], object]) -> str | None:
-    """How two calls on fp32 tensors differ in their precision under bf16 autocast."""
+def precision_difference(
+    old: Callable[[], Sequence[object]], new: Callable[[], Sequence[object]], in_fp32: Collection[Tensor] | None
+) -> str | None:
+    """How two calls differ in their precision under bf16 autocast. Each gives a list of results.
+
+    With `in_fp32`, opkit too keeps attention in fp32, and the Linears that have these weights.
+    """
     with _autocast_everywhere():
         try:
-            with _WideProducts() as watch:
+            with _WideProducts(in_fp32) as watch:
                 expected = old()
         except RuntimeError:  # code for CUDA's autocast may mix dtypes that the CPU's does not cast
             return None
         if watch.seen:
             return f"has another precision: it keeps its {watch.seen[0]} in fp32"
-        wanted, found = getattr(expected, "dtype", None), getattr(new(), "dtype", None)
-    return None if wanted == found else f"has another precision: its result is {wanted}, and opkit's {found},"
+        results = new()
+    for theirs, ours in zip(expected, results, strict=True):
+        if (wanted := getattr(theirs, "dtype", None)) != (found := getattr(ours, "dtype", None)):
+            return f"has another precision: its result is {wanted}, and opkit's {found},"
+    return None
 
 
 @contextmanager
@@ -44,12 +52,14 @@ def _autocast_everywhere() -> Iterator[None]:
 class _WideProducts(TorchFunctionMode):
     """Notes each product of fp32 tensors for which autocast was turned off."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_fp32: Collection[Tensor] | None) -> None:
         super().__init__()
+        self._expected = None if in_fp32 is None else set(map(id, in_fp32))
         self.seen: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, dtypes = getattr(func, "__name__", ""), {arg.dtype for arg in args if isinstance(arg, Tensor)}
-        if name in _PRODUCTS and dtypes == {torch.float32} and not all(map(torch.is_autocast_enabled, _DEVICES)):
+        wide = name in _PRODUCTS and dtypes == {torch.float32} and not all(map(torch.is_autocast_enabled, _DEVICES))
+        if wide and (self._expected is None or (name == "linear" and self._expected.isdisjoint(map(id, args)))):
             self.seen.append(name.strip("_"))
         return func(*args, **(kwargs or {}))

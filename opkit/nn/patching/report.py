@@ -11,7 +11,7 @@ class PatchReport:
     swapped: dict[str, str] = field(default_factory=dict)
     """The name of the class that each swapped module had."""
     left: dict[str, str] = field(default_factory=dict)
-    """Why each other norm or triangle module was left as it is."""
+    """Why each other module that opkit knows was left as it is."""
     unknown: dict[str, str] = field(default_factory=dict)
     """The class of each large module that opkit has no layer for, those with the most parameters first."""
 
@@ -19,7 +19,7 @@ class PatchReport:
         vars(self).update({"unknown": {}, **state})  # pickles of opkit 0.1.0 lack it
 
     def __repr__(self) -> str:
-        lines = [f"opkit swapped {len(self.swapped)} and left {len(self.left)} of the norm and triangle modules"]
+        lines = [f"opkit swapped {len(self.swapped)} and left {len(self.left)} of the modules that it knows"]
         lines += [*_grouped("swapped", self.swapped), *_grouped("left", self.left)]
         return "\n".join([*lines, *_grouped("does not know", self.unknown)])
 

@@ -15,17 +15,19 @@ from opkit.nn.patching import gpus, modules
 from opkit.nn.patching.description import Attention, Host, Layer, Multiplication
 from opkit.nn.patching.inspection import (
     Unsure,
+    by_meaning,
     check_class,
     check_instance,
     check_linear,
+    defaults_of,
+    described,
     first_sure,
     forward_arguments,
     named_ancestor,
-    setting,
 )
 from opkit.nn.patching.norms import plan_norm
 from opkit.nn.patching.swap import Swap
-from opkit.nn.patching.trial import Call, Trials
+from opkit.nn.patching.trial import Call, Drawn, Trials
 
 # A module is tried on each call whose options it takes. Chunks of 2 leave a remainder of the trial's 5 tokens.
 _TOKENS = 5
@@ -38,13 +40,13 @@ _CALLS = (
     Call("training", _ADDING, training=True),  # which means nothing without `inplace_safe`
     Call("an in-place call", _IN_PLACE),
     Call("an in-place call", _IN_PLACE | _ADDING),
-    Call("a chunked call", _CHUNKS, chunked=True),
-    Call("a chunked call in training", _CHUNKS, training=True, chunked=True),
-    Call("a chunked in-place call", _IN_PLACE | _CHUNKS, chunked=True),
+    Call("a chunked call", _CHUNKS, optional=True),
+    Call("a chunked call in training", _CHUNKS, training=True, optional=True),
+    Call("a chunked in-place call", _IN_PLACE | _CHUNKS, optional=True),
     Call("a chunked in-place call", _IN_PLACE | _ADDING | {"_inplace_chunk_size": 2}),
     Call("a call with a transposed bias", _TRANSPOSED),
     Call("training with a transposed bias", _TRANSPOSED, training=True),
-    Call("a chunked call with a transposed bias", _TRANSPOSED | _CHUNKS, chunked=True),
+    Call("a chunked call with a transposed bias", _TRANSPOSED | _CHUNKS, optional=True),
     Call("inference under autocast", autocast=True),
     Call("training under autocast", training=True, autocast=True),
 )
@@ -71,7 +73,7 @@ class Triangles:
             (_misfits(module, host, layer), partial(self._plan_as, module, host, layer, known))
             for host in self._hosts
             for layer in host.layers
-            if (known := named_ancestor(module, layer.classes))
+            if isinstance(layer, Attention | Multiplication) and (known := named_ancestor(module, layer.classes))
         ]
         if not named:
             return None
@@ -80,7 +82,8 @@ class Triangles:
 
     def _with_another_kernel(self, module: nn.Module) -> Swap:
         if isinstance(module, modules.PatchedAttention):
-            _check_kernels_fit(self._attention, module.c_hidden, next(module.parameters()).device)
+            if self._attention in OWN_KERNELS:
+                check_attention_fits(module.c_hidden, next(module.parameters()).device)
             return Swap(type(module), {"kernel": self._attention})
         return Swap(type(module), {"kernel": self._multiplication})
 
@@ -101,10 +104,7 @@ class Triangles:
     def _tried(self, module: nn.Module, host: Host, layer: Layer, swap: Swap, norms: Mapping[str, Swap]) -> Swap:
         """The swap with the host's calling convention, once it has passed a trial."""
         arguments = forward_arguments(module, layer.inputs, host.options_of(layer))
-        defaults = {name: given.default for name, given in arguments.items() if given.default is not given.empty}
-        names = {layer.arguments.get(name, name): name for name in list(arguments)[1:]}  # by their meanings
-        if len(names) < len(arguments) - 1:
-            raise Unsure("two of its arguments are described as meaning the same")
+        defaults, names = defaults_of(arguments), by_meaning(list(arguments)[1:], layer.arguments)
         swap = swap.having(
             host_parts=layer.parts,
             host_arguments=tuple(arguments),
@@ -124,7 +124,7 @@ class Triangles:
         ]
         width = swap.attributes["c_in" if isinstance(layer, Attention) else "c_z"]
         shape: Any = *mask.shape, width
-        self._trials.compare(module, swap, lambda: torch.randn(shape, dtype=torch.float32), calls, norms)
+        self._trials.compare(module, swap, [replace(call, input=Drawn(shape)) for call in calls], norms)
         return swap
 
 
@@ -151,10 +151,6 @@ def _check_parts(module: nn.Module, host: Host, layer: Layer) -> None:
             check_linear(module.get_submodule(path), host.linears, f"its {path}")
 
 
-def _described(module: nn.Module, name_or_value: object, kind: type | tuple[type, ...]) -> Any:
-    return setting(module, name_or_value, kind) if isinstance(name_or_value, str) else name_or_value
-
-
 def _weight(module: nn.Module, path: str) -> torch.Tensor:
     return module.get_parameter(f"{path}.weight")
 
@@ -162,8 +158,9 @@ def _weight(module: nn.Module, path: str) -> torch.Tensor:
 def _attention_swap(module: nn.Module, host: Host, layer: Attention, kernel: str) -> Swap:
     heads, width = _weight(module, layer.pair_bias).shape
     head_width = len(_weight(module, layer.q)) // max(heads, 1)
-    _check_kernels_fit(kernel, head_width, _weight(module, layer.q).device)
-    inf, starting = _described(module, layer.inf, (float, int)), _described(module, layer.starting, bool)
+    if kernel in OWN_KERNELS:
+        check_attention_fits(head_width, _weight(module, layer.q).device)
+    inf, starting = described(module, layer.inf, (float, int)), described(module, layer.starting, bool)
     kind = modules.PatchedStartingNode if starting else modules.PatchedEndingNode
     swap = Swap(kind, {"c_in": width, "c_hidden": head_width, "no_heads": heads, "inf": inf, "starting": starting})
     if layer.unchunked_by and layer.unchunked_by in inspect.signature(module.forward).parameters:
@@ -171,9 +168,7 @@ def _attention_swap(module: nn.Module, host: Host, layer: Attention, kernel: str
     return swap
 
 
-def _check_kernels_fit(kernel: str, head_width: int, device: torch.device) -> None:
-    if kernel not in OWN_KERNELS:
-        return
+def check_attention_fits(head_width: int, device: torch.device) -> None:
     if head_width > WIDTHS[-1]:
         raise Unsure(f"its heads are {head_width} wide, and opkit's kernels take at most {WIDTHS[-1]}")
     for index, arch in gpus.architectures(device).items():
@@ -187,6 +182,6 @@ def _multiplication_swaps(module: nn.Module, layer: Multiplication) -> list[Swap
     if len({module.get_submodule(path).eps for path in layer.norms}) > 1:
         raise Unsure("its two norms differ in eps, and the fused kernels take one")
     width, hidden = _weight(module, layer.p_out).shape
-    outgoing = _described(module, layer.outgoing, bool)
+    outgoing = described(module, layer.outgoing, bool)
     kind = modules.PatchedOutgoing if outgoing else modules.PatchedIncoming
     return [Swap(kind, {"c_z": width, "c_hidden": hidden, "_outgoing": outgoing, **writes}) for writes in _WRITES]

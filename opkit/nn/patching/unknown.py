@@ -9,7 +9,7 @@ _LEAST_SHARE = 0.001  # of the model's parameters. Layers on pairs have few, and
 
 
 def large_unknown_modules(model: nn.Module, judged: Collection[str]) -> dict[str, str]:
-    """Their classes by their names, the largest class first. `judged` names the norms and triangle modules."""
+    """Their classes by their names, the largest class first. `judged` names those that opkit knows."""
     known = {id(module) for name, module in model.named_modules() if name in judged}
     layers = {id(layer) for layer in _layers_in(model, known)}
     found = {name: module for name, module in model.named_modules() if id(module) in layers}
@@ -29,8 +29,8 @@ def _layers_in(parent: nn.Module, known: Collection[int]) -> Iterator[nn.Module]
         if id(module) in known or type(module).__module__.startswith("opkit.") or not _has_children(module):
             continue
         is_stack = any(isinstance(part, nn.ModuleList | nn.ModuleDict) for part in module.modules())
-        holds_triangles = any(id(part) in known and _has_children(part) for part in module.modules())
-        if is_stack or holds_triangles or type(module) is nn.Sequential:
+        holds_layers = any(id(part) in known and _has_children(part) for part in module.modules())
+        if is_stack or holds_layers or type(module) is nn.Sequential:
             yield from _layers_in(module, known)
         else:
             yield module

@@ -2,11 +2,44 @@
 
 from dataclasses import replace
 
+from opkit.nn.patching import layer_descriptions as layers
 from opkit.nn.patching.description import Host
-from opkit.nn.patching.hosts.openfold import ATTENTION, FUSED_MULTIPLICATION, MULTIPLICATION
+from opkit.nn.patching.hosts.openfold import (
+    ATTENTION,
+    FUSED_MULTIPLICATION,
+    MULTIPLICATION,
+    OUTER_PRODUCT,
+    PAIR_BLOCK,
+)
+
+_CONDITIONED = {"a": "x", "s": "conditioning"}
+_SWIGLU = {"gate": "swiglu.linear_a", "up": "swiglu.linear_b", "out": "linear_out"}
+
+PAIR_BIAS_ATTENTION = layers.PairBiasAttention(
+    classes=["AttentionPairBias"],
+    norm="layer_norm_a",
+    pair_norm="layer_norm_z",
+    pair_bias="linear_z",
+    q="mha.linear_q",
+    k="mha.linear_k",
+    v="mha.linear_v",
+    gate="mha.linear_g",
+    out="mha.linear_o",
+    heads="mha.no_heads",
+    inf="inf",
+    arguments={"a": "x", "use_high_precision_attention": "in_fp32"},
+)
 
 OPENFOLD3 = Host(
-    layers=[replace(ATTENTION, pair_bias="linear_z"), MULTIPLICATION, FUSED_MULTIPLICATION],
+    layers=[
+        replace(ATTENTION, pair_bias="linear_z"),
+        MULTIPLICATION,
+        FUSED_MULTIPLICATION,
+        OUTER_PRODUCT,
+        PAIR_BIAS_ATTENTION,
+        layers.Transition(classes=["SwiGLUTransition"], norm="layer_norm", keeps_dtype="always", **_SWIGLU),
+        replace(PAIR_BLOCK, classes=["PairBlock"], transposes_bias=True),
+    ],
     switches={
         "use_cueq_triangle_kernels": False,
         "use_deepspeed_evo_attention": False,
