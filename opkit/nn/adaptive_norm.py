@@ -5,30 +5,33 @@ from torch import Tensor, nn
 
 from opkit.nn.glue import normed, scaled_norm
 from opkit.nn.layer_inputs import check_input
+from opkit.nn.linears import Linears
 from opkit.nn.norms import LayerNorm
 from opkit.nn.pair_layers import ZeroLinear, check_sizes
-from opkit.nn.parts import Linears, Part, Parts, as_layer, within
-from opkit.nn.precision import autocasted, product_dtype
+from opkit.nn.parts import Parts, as_layer
+from opkit.nn.precision import product_dtype
 
 
-def adaptive_norm(x: Tensor, conditioning: Tensor, parts: Parts, dtype: torch.dtype | None = None) -> Tensor:
-    """The parts are norm, conditioning_norm, scale and shift. The result's dtype is by default what torch's gives."""
-    y = normed(conditioning, parts["conditioning_norm"])
-    # Without its bias, which the kernel adds, the scale shares one product with the shift.
-    both = {"scale": Part(parts["scale"].weight, None), "shift": parts["shift"]}
-    scale, shift = Linears(both, y.dtype, ("scale", "shift")).of(y, "scale", "shift")
-    dtype = dtype or torch.promote_types(x.dtype, y.dtype)
-    out: Tensor = scaled_norm(x, scale, parts["scale"].bias, shift, parts["norm"].eps, dtype)
-    return out
+def adaptive_norm(x: Tensor, conditioning: Tensor, parts: Parts) -> Tensor:
+    """The parts are norm, conditioning_norm, scale and shift. The result has the dtype that torch would give it."""
+    linears = Linears(parts, product_dtype(conditioning))
+    return _adapted(x, conditioning, parts, linears, "", torch.promote_types(x.dtype, linears.dtype))
 
 
-def after_norm(x: Tensor, conditioning: Tensor | None, parts: Parts, role: str) -> Tensor:
+def after_norm(x: Tensor, conditioning: Tensor | None, parts: Parts, linears: Linears, role: str) -> Tensor:
     """x in the dtype of the products, after the plain or adaptive norm of this role if there is one."""
     if role in parts:
         return normed(x, parts[role])
-    if conditioning is not None and (inner := within(parts, role)):
-        return adaptive_norm(x, conditioning, inner, product_dtype(x))
-    return autocasted(x)
+    if conditioning is not None and f"{role}.scale" in parts:
+        return _adapted(x, conditioning, parts, linears, f"{role}.", linears.dtype)
+    return x.to(linears.dtype)
+
+
+def _adapted(x: Tensor, conditioning: Tensor, parts: Parts, linears: Linears, at: str, dtype: torch.dtype) -> Tensor:
+    y = normed(conditioning, parts[f"{at}conditioning_norm"])
+    scale, shift = linears.of(f"{at}scale", y), linears.of(f"{at}shift", y)
+    out: Tensor = scaled_norm(x, scale, parts[f"{at}scale"].bias, shift, parts[f"{at}norm"].eps, dtype)
+    return out
 
 
 class AdaptiveLayerNorm(nn.Module):
@@ -47,7 +50,7 @@ class AdaptiveLayerNorm(nn.Module):
         return {**norms, "scale": self.linear_s, "shift": self.linear_nobias_s}
 
     def forward(self, a: Tensor, s: Tensor) -> Tensor:
-        """a is `[*, c_a]`, and s `[*, c_s]`. Their leading axes broadcast."""
+        """a is `[*, c_a]`, and s `[*, c_s]`. The leading axes of s broadcast to a's."""
         check_input(self, "a", a, self.c_a)
-        check_input(self, "s", s, self.c_s)
+        check_input(self, "s", s, self.c_s, within=a.shape[:-1])
         return as_layer(adaptive_norm, [a, s], self.parts())

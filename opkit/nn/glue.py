@@ -1,4 +1,4 @@
-"""The steps between a layer's products, each as one generated kernel. It rounds once, to the dtype that is read next."""
+"""The steps between a layer's products, each as one generated kernel that writes the dtype which is read next."""
 
 from typing import Any
 
@@ -56,6 +56,5 @@ def masked_softmax(logits: Tensor, mask: Tensor | None, inf: float, dtype: Any =
 def mean_with_bias(
     total: Tensor, bias: Tensor | None, count: Any, divides_bias: bool = True, dtype: Any = torch.bfloat16
 ) -> Tensor:
-    if bias is None:
-        return (total / count).to(dtype)
-    return ((total + bias) / count if divides_bias else total / count + bias).to(dtype)
+    mean: Tensor = (total + bias if bias is not None and divides_bias else total) / count
+    return (mean if bias is None or divides_bias else mean + bias).to(dtype)

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from opkit.nn.glue import mean_with_bias, normed
 from opkit.nn.layer_inputs import ALIGNED, at_least_fp32, check_input, for_each_example, in_own_dtype
+from opkit.nn.linears import Linears
 from opkit.nn.norms import LayerNorm
 from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes
-from opkit.nn.parts import Linears, Parts, as_layer, in_slices
+from opkit.nn.parts import Parts, as_layer, in_slices
 from opkit.nn.plain_numbers import PlainNumbers
 from opkit.nn.precision import product_dtype, under_autocast
 
@@ -18,16 +19,18 @@ def outer_product_mean(m: Tensor, mask: Tensor | None, parts: Parts, eps: float 
     if under_autocast(m) and product_dtype(m) == torch.float16:  # the sums may pass fp16's largest value
         with in_own_dtype(m):
             return outer_product_mean(m.float(), mask, parts, eps)
-    linears = Linears(parts, product_dtype(m), ("a", "b"), ("out",))
-    out = linears["out"]
+    linears = Linears(parts, product_dtype(m))
+    weight, bias = linears.weight("out"), parts["out"].bias
 
     def of_example(m: Tensor, mask: Tensor | None) -> Tensor:
-        a, b = linears.of(normed(m, parts["norm"]), "a", "b")
+        y = normed(m, parts["norm"])
+        a, b = linears.of("a", y), linears.of("b", y)
+        del y
         count: Tensor | float = len(m) + eps if eps is not None else max(len(m), 1)
         if mask is not None:
             factor = mask[..., None].to(a.dtype)
             a, b, count = a * factor, b * factor, _counts(mask, eps)
-        mean: Tensor = mean_with_bias(_projected_sums(a, b, out.weight), out.bias, count, eps is not None, a.dtype)
+        mean: Tensor = mean_with_bias(_projected_sums(a, b, weight), bias, count, eps is not None, a.dtype)
         return mean.contiguous()
 
     return for_each_example(of_example, (m, 3), (mask, 2))
@@ -51,7 +54,8 @@ def _projected_sums(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
     a, b = a.contiguous(), F.pad(b.mT, (0, padded - tokens)).flatten(1)
 
     def of_rows(rows: slice) -> Tensor:
-        sums = (a[:, rows].flatten(1).T @ b).view(-1, weight.shape[1], padded)
+        some = a[:, rows]
+        sums = (some.flatten(1).T @ b).view(some.shape[1], weight.shape[1], padded)
         weights = weight.expand(len(sums), -1, -1)
         # A batched product's gradient is contiguous, so where one is needed, the sums must not come transposed.
         return torch.bmm(weights, sums).mT if torch.is_grad_enabled() else torch.bmm(sums.mT, weights.mT)
@@ -80,6 +84,6 @@ class OuterProductMean(PlainNumbers):
         """The update `[*, N, N, c_z]` from m `[*, S, N, c_m]`. In the mask `[*, S, N]`, 1 keeps a place."""
         check_input(self, "m", m, "S", "N", self.c_m)
         if mask is not None:
-            check_input(self, "mask", mask, *m.shape[-3:-1], mask=True)
+            check_input(self, "mask", mask, *m.shape[-3:-1], within=m.shape[:-3], mask=True)
         parts = {"norm": self.layer_norm, "a": self.linear_1, "b": self.linear_2, "out": self.linear_out}
         return as_layer(outer_product_mean, [m, mask], parts, self.eps)

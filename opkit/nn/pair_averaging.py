@@ -7,28 +7,30 @@ from torch import Tensor, nn
 from opkit import sigmoid_gate
 from opkit.nn.glue import masked_softmax, normed
 from opkit.nn.layer_inputs import ALIGNED, at_least_fp32, check_input, for_each_example
+from opkit.nn.linears import Linears
 from opkit.nn.norms import LayerNorm
 from opkit.nn.pair_bias import pair_bias
 from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes
-from opkit.nn.parts import Linears, Parts, as_layer, in_slices
+from opkit.nn.parts import Parts, as_layer, in_slices
 from opkit.nn.precision import product_dtype
 
 
 def pair_weighted_average(m: Tensor, z: Tensor, mask: Tensor | None, parts: Parts, inf: float) -> Tensor:
     """The parts are norm, v, gate, out, pair_norm and pair_bias. No Linear has a bias."""
     dtype, tokens = product_dtype(m), m.shape[-2]
-    linears, spare = Linears(parts, dtype, ("v",), ("gate",), ("out",)), -tokens % ALIGNED
-    to_v, to_gate, to_out = (linears[role].weight for role in ("v", "gate", "out"))
+    linears, spare = Linears(parts, dtype), -tokens % ALIGNED
+    to_v, to_gate, to_out = (linears.weight(role) for role in ("v", "gate", "out"))
     kept = None if mask is None else at_least_fp32(mask).unsqueeze(-3)
-    weights = masked_softmax(pair_bias(z, parts), kept, inf, dtype)
+    weights = masked_softmax(pair_bias(z, parts["pair_norm"], parts["pair_bias"]), kept, inf, dtype)
 
     def of_sequences(m: Tensor, weights: Tensor) -> Tensor:
         # With their channels first, the values of a head are one matrix, so nothing is copied to average them.
         y = normed(m, parts["norm"])
         y = (F.pad(y, (0, 0, 0, spare)) if spare else y).flatten(0, 1).T
-        averages = torch.bmm((to_v @ y).view(len(weights), -1, tokens + spare), weights.mT)
-        hidden = sigmoid_gate(to_gate @ y, averages.view(len(to_v), -1))
-        return (hidden.T @ to_out.T).view(len(m), tokens + spare, -1)[:, :tokens]
+        heads, padded = weights.shape[:2]
+        averages = torch.bmm((to_v @ y).view(heads, len(to_v) // heads * len(m), padded), weights.mT)
+        hidden = sigmoid_gate(to_gate @ y, averages.view(len(to_v), y.shape[1]))
+        return (hidden.T @ to_out.T).view(len(m), padded, len(to_out))[:, :tokens]
 
     def of_example(m: Tensor, weights: Tensor) -> Tensor:
         return in_slices(lambda rows: of_sequences(m[rows], weights), len(m), len(to_v) * tokens).contiguous()
@@ -59,9 +61,9 @@ class PairWeightedAveraging(nn.Module):
         """The update of m `[*, S, N, c_m]`, given z `[*, N, N, c_z]`. In the mask `[*, N, N]`, 1 keeps a pair."""
         check_input(self, "m", m, "S", "N", self.c_m)
         tokens = m.shape[-2]
-        check_input(self, "z", z, tokens, tokens, self.c_z)
+        check_input(self, "z", z, tokens, tokens, self.c_z, within=m.shape[:-3])
         if mask is not None:
-            check_input(self, "mask", mask, tokens, tokens, mask=True)
+            check_input(self, "mask", mask, tokens, tokens, within=m.shape[:-3], mask=True)
         parts = {"norm": self.layernorm_m, "v": self.linear_no_bias_mv, "gate": self.linear_no_bias_mg}
         parts |= {"out": self.linear_no_bias_out, "pair_norm": self.layernorm_z, "pair_bias": self.linear_no_bias_z}
         return as_layer(pair_weighted_average, [m, z, mask], parts, 1e9)

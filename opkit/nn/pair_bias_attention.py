@@ -1,23 +1,23 @@
 """Gated attention with a bias from a pair representation: over tokens, over windows of atoms, or along an MSA."""
 
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opkit import attention_core, sigmoid_gate
 from opkit.errors import InputError
 from opkit.nn.adaptive_norm import AdaptiveLayerNorm, after_norm
+from opkit.nn.glue import normed
 from opkit.nn.layer_inputs import at_least_fp32, check_input, in_own_dtype
+from opkit.nn.linears import Linears
 from opkit.nn.norms import LayerNorm
 from opkit.nn.pair_bias import bias_of_normalized, pair_bias
 from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes
-from opkit.nn.parts import Linears, Parts, as_layer, in_slices, nested
-from opkit.nn.transitions import OutputGate, gated_output
-
-_NO_ATOM = -1e9  # the logit of a key beyond either end
+from opkit.nn.parts import Parts, as_layer, in_slices, nested
+from opkit.nn.precision import product_dtype
+from opkit.nn.transitions import OutputGate
+from opkit.nn.windows import Windows
 
 
 class Attending(NamedTuple):
@@ -39,70 +39,78 @@ def biased_attention(
     mask: Tensor | None,
     parts: Parts,
     how: Attending,
-    residual: bool = False,
 ) -> Tensor:
-    """The update of x `[*, N, C]`, plus x if `residual`. k and v come from `keys`, if there are any.
+    """The update of x `[*, N, C]`. k and v come from `keys`, if there are any.
 
     The parts are q, k, v, gate and out. A layer may also have a plain or adaptive norm and key_norm, an output_gate,
     and pair_norm with pair_bias. Without those two, z `[*, N, K, H]` is the bias itself.
     """
-    y = after_norm(x, conditioning, parts, "norm")
-    if keys is not None:
-        keys = keys.to(y.dtype)
-    elif any(role.startswith("key_norm") for role in parts):
-        keys = after_norm(y, conditioning, parts, "key_norm")
-    groups = [("q", "k", "v", "gate")] if keys is None else [("q", "gate"), ("k", "v")]
-    linears = Linears(parts, y.dtype, *groups, ("out",), ("output_gate",))
-    hidden = _gated_heads(y, keys, _bias(z, parts, how), mask, linears, how)
-    if conditioning is not None and "output_gate" in parts:
-        return gated_output(x if residual else None, hidden, conditioning, linears)
-    (update,) = linears.of(hidden, "out")
-    return x + update if residual else update
+    linears = Linears(parts, product_dtype(x), keyed=keys is not None or has_own_keys(parts, how))
+    update = attention_update(x, keys, conditioning, z, mask, parts, linears, how)
+    if conditioning is None or "output_gate" not in parts:
+        return update
+    return sigmoid_gate(linears.of("output_gate", conditioning), update)
+
+
+def has_own_keys(parts: Parts, how: Attending) -> bool:
+    """Whether k and v come from another tensor than q does: a padded one, or one with a norm of its own."""
+    return how.window is not None or any("key_norm" in role for role in parts)
+
+
+def attention_update(
+    x: Tensor,
+    keys: Tensor | None,
+    conditioning: Tensor | None,
+    z: Tensor | None,
+    mask: Tensor | None,
+    parts: Parts,
+    linears: Linears,
+    how: Attending,
+    at: str = "",
+) -> Tensor:
+    """The same before its output gate. `at` starts each of its roles."""
+    bias = None if z is None else _bias(z, parts.get(f"{at}pair_norm"), parts.get(f"{at}pair_bias"), how)
+    y = after_norm(x, conditioning, parts, linears, f"{at}norm")
+    keys = after_norm(y, conditioning, parts, linears, f"{at}key_norm") if keys is None else keys
+    return _attended(y, keys, bias, mask, linears, how, at)
 
 
 def msa_attention(m: Tensor, z: Tensor | None, mask: Tensor | None, parts: Parts, how: Attending) -> Tensor:
     """The same along each row of m `[*, S, N, C]`. All rows share the bias from z `[*, N, N, C]`."""
-    bias = pair_bias(z, parts).unsqueeze(-4) if z is not None and "pair_bias" in parts else None
+    linears, bias = Linears(parts, product_dtype(m)), None
+    if z is not None and "pair_bias" in parts:
+        bias = pair_bias(z, parts["pair_norm"], parts["pair_bias"]).unsqueeze(-4)
     mask = None if mask is None else mask.expand(*mask.shape[:-2], *m.shape[-3:-1])
 
     def update(rows: slice) -> Tensor:
-        y, kept = after_norm(m[..., rows, :, :], None, parts, "norm"), None if mask is None else mask[..., rows, :]
-        linears = Linears(parts, y.dtype, ("q", "k", "v", "gate"), ("out",))
-        return linears.of(_gated_heads(y, None, bias, kept, linears, how), "out")[0]
+        y = normed(m[..., rows, :, :], parts["norm"])
+        return _attended(y, y, bias, None if mask is None else mask[..., rows, :], linears, how)
 
     return in_slices(update, m.shape[-3], 4 * m.shape[:-3].numel() * m.shape[-2] * len(parts["q"].weight), -3)
 
 
-def _bias(z: Tensor | None, parts: Parts, how: Attending) -> Tensor | None:
-    if z is None:
-        return None
-    if "pair_bias" not in parts:
+def _bias(z: Tensor, norm: Any, linear: Any, how: Attending) -> Tensor:
+    if linear is None:
         bias = z.movedim(-1, -3)
     else:
-        bias = bias_of_normalized(z, parts) if how.normalized and how.window is None else pair_bias(z, parts)
+        bias = (bias_of_normalized if how.normalized and how.window is None else pair_bias)(z, norm, linear)
     return bias.repeat_interleave(how.repeats, 0) if how.repeats > 1 and len(bias) > 1 else bias
 
 
-def _gated_heads(
-    y: Tensor, keys: Tensor | None, bias: Tensor | None, mask: Tensor | None, linears: Linears, how: Attending
+def _attended(
+    y: Tensor, keys: Tensor, bias: Tensor | None, mask: Tensor | None, linears: Linears, how: Attending, at: str = ""
 ) -> Tensor:
-    if keys is None:
-        q, k, v, gate = linears.of(y, "q", "k", "v", "gate")
-    else:
-        (q, gate), (k, v) = linears.of(y, "q", "gate"), linears.of(keys, "k", "v")
     key_bias = None if mask is None else how.inf * (at_least_fp32(mask) - 1)
-    if how.window is None:
-        return sigmoid_gate(gate, _attend(q, k, v, key_bias, bias, how))
-
-    atoms, (block, seen) = q.shape[-2], how.window
-    before, spare = (seen - block) // 2, -atoms % block
-    if key_bias is None:
-        key_bias = q.new_zeros(atoms, dtype=torch.promote_types(q.dtype, torch.float32))
-    key_bias = F.pad(key_bias, (before, before + spare), value=_NO_ATOM).unfold(-1, seen, block)
-    k, v = (F.pad(each, (0, 0, before, before + spare)).unfold(-2, seen, block).mT for each in (k, v))
-    q = (F.pad(q, (0, 0, 0, spare)) if spare else q).unflatten(-2, (-1, block))
-    heads = _attend(q, k, v, key_bias, bias, how).flatten(-3, -2)
-    return sigmoid_gate(gate, heads[..., :atoms, :] if spare else heads)
+    windows = how.window and Windows(y.shape[-2], *how.window)
+    keys = windows.padded_keys(keys) if windows else keys
+    q, k, v = linears.of(f"{at}q", y), linears.of(f"{at}k", keys), linears.of(f"{at}v", keys)
+    if windows:
+        biases = windows.key_bias(key_bias, q), None if bias is None else windows.pair_bias(bias)
+        heads = windows.joined(_attend(windows.queries(q), windows.keys(k), windows.keys(v), *biases, how))
+    else:
+        heads = _attend(q, k, v, key_bias, bias, how)
+    del q, k, v
+    return linears.of(f"{at}out", sigmoid_gate(linears.of(f"{at}gate", y), heads))
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None, bias: Tensor | None, how: Attending) -> Tensor:
@@ -111,8 +119,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None, bias: Tens
     q, k, v = (each.unflatten(-1, (how.heads, -1)).transpose(-2, -3) for each in (q, k, v))
     key_bias = None if key_bias is None else key_bias[..., None, None, :]
     with in_own_dtype(q) if how.in_fp32 else nullcontext():
-        qkv = map(at_least_fp32, (q, k, v)) if how.in_fp32 else (q, k, v)
-        heads = attention_core(*qkv, key_bias, bias, scale=q.shape[-1] ** -0.5)  # type: ignore[call-arg]
+        q, k, v = map(at_least_fp32, (q, k, v)) if how.in_fp32 else (q, k, v)
+        heads = attention_core(q, k, v, key_bias, bias, scale=q.shape[-1] ** -0.5)
     return heads.transpose(-2, -3).flatten(-2).to(dtype)
 
 
@@ -164,12 +172,12 @@ class AttentionPairBias(nn.Module):
 
     def parts(self) -> Parts:
         heads = self.attention
-        parts = {"q": heads.linear_q, "k": heads.linear_k, "v": heads.linear_v, "gate": heads.linear_g}
+        parts: dict[str, Any] = {"q": heads.linear_q, "k": heads.linear_k, "v": heads.linear_v, "gate": heads.linear_g}
         parts |= {"out": heads.linear_o, "pair_norm": self.layernorm_z, "pair_bias": self.linear_nobias_z}
         optional = {"norm": self.layernorm_a, "key_norm": self.layernorm_kv, "output_gate": self.linear_a_last}
         for role, part in optional.items():
             if part is not None:
-                parts.update(nested(role, part.parts()) if isinstance(part, AdaptiveLayerNorm) else {role: part})  # type: ignore[arg-type]
+                parts.update(nested(role, part.parts()) if isinstance(part, AdaptiveLayerNorm) else {role: part})
         return parts
 
     def checked(
@@ -177,18 +185,18 @@ class AttentionPairBias(nn.Module):
     ) -> Attending:
         """The settings of a call with these arguments, which it checks."""
         check_input(self, "a", a, "N", self.c_a)
-        tokens = a.shape[-2]
+        leading, tokens = a.shape[:-2], a.shape[-2]
         if self.has_s:
-            check_input(self, "s", s, tokens, self.c_s)
+            check_input(self, "s", s, tokens, self.c_s, within=leading)
         if mask is not None:
-            check_input(self, "mask", mask, tokens, mask=True)
+            check_input(self, "mask", mask, tokens, within=leading, mask=True)
         if n_queries is None and n_keys is None:
-            check_input(self, "z", z, tokens, tokens, self.c_z)
+            check_input(self, "z", z, tokens, tokens, self.c_z, within=leading)
             return Attending(self.n_heads)
         block, seen = check_sizes(self, n_queries=n_queries, n_keys=n_keys)
         if seen < block or (seen - block) % 2:
             raise InputError(f"AttentionPairBias: n_keys={seen} must be n_queries={block} plus an even number")
-        check_input(self, "z", z, -(-tokens // block), block, seen, self.c_z)
+        check_input(self, "z", z, -(-tokens // block), block, seen, self.c_z, within=leading)
         return Attending(self.n_heads, window=(block, seen))
 
     def forward(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from opkit.nn.one_node import as_one_node
-from opkit.nn.projections import Projection, project, weights_of
+from opkit.nn.projections import weights_of
 
 Parts = Mapping[str, Any]
 """Modules, or a `Part` for each. Those of an inner layer have roles such as "norm.scale"."""
@@ -52,54 +52,6 @@ def _of_tensors(
         return function(*inputs, parts, *settings)
 
     return layer
-
-
-class Linears:
-    """A layer's Linears in the dtype of its products. Each group names some that read one input.
-
-    A cast for each parameter would cost the host more time than the products do, so all are cast at once.
-    """
-
-    def __init__(self, parts: Parts, dtype: torch.dtype, *groups: tuple[str, ...]) -> None:
-        self._joined = {group: _alike(parts, group) for group in groups if all(role in parts for role in group)}
-        products = [roles for joined in self._joined.values() for roles in joined]
-        stacks = [[parts[role].weight for role in roles] for roles in products]
-        stacks += [[parts[role].bias for role in roles] for roles in products if parts[roles[0]].bias is not None]
-        stacked = _stacked(stacks, dtype)
-        biases = stacked[len(products) :]
-        self._products = {
-            roles: Projection(weight, None if parts[roles[0]].bias is None else biases.pop(0), len(roles))
-            for roles, weight in zip(products, stacked, strict=False)
-        }
-
-    def __getitem__(self, role: str) -> Projection:
-        """That of a Linear that is a group of its own."""
-        return self._products[(role,)]
-
-    def of(self, x: Tensor, *group: str) -> list[Tensor]:
-        """What each Linear of the group makes of x."""
-        joined = self._joined[group]
-        results = project(x, *[self._products[roles] for roles in joined])
-        by_role = dict(zip([role for roles in joined for role in roles], results, strict=True))
-        return [by_role[role] for role in group]
-
-
-def _alike(parts: Parts, group: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """The roles that can share a product: they have one width, and either all have a bias or none has."""
-    sets: dict[tuple[int, bool], tuple[str, ...]] = {}
-    for role in group:
-        kind = int(parts[role].weight.shape[0]), parts[role].bias is None
-        sets[kind] = (*sets.get(kind, ()), role)
-    return list(sets.values())
-
-
-def _stacked(stacks: list[list[Tensor]], dtype: torch.dtype) -> list[Tensor]:
-    tensors = [tensor for stack in stacks for tensor in stack]
-    if len(stacks) == 1 or all(tensor.dtype == dtype for tensor in tensors):
-        return [(torch.cat(stack) if len(stack) > 1 else stack[0]).to(dtype) for stack in stacks]
-    flat = torch.cat([tensor.flatten() for tensor in tensors]).to(dtype)
-    pieces = flat.split([len(stack) * stack[0].numel() for stack in stacks])
-    return [piece.view(-1, *stack[0].shape[1:]) for piece, stack in zip(pieces, stacks, strict=True)]
 
 
 def in_slices(function: Callable[[slice], Tensor], count: int, values_each: int, axis: int = 0) -> Tensor:

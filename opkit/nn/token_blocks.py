@@ -2,19 +2,27 @@
 
 from torch import Tensor, nn
 
-from opkit.nn.pair_bias_attention import Attending, AttentionPairBias, biased_attention
+from opkit.nn.glue import gated_sum
+from opkit.nn.linears import Linears
+from opkit.nn.pair_bias_attention import Attending, AttentionPairBias, attention_update, biased_attention, has_own_keys
 from opkit.nn.parts import Parts, as_layer, nested, within
-from opkit.nn.transitions import ConditionedTransition, conditioned_feed_forward, feed_forward
+from opkit.nn.precision import product_dtype
+from opkit.nn.transitions import ConditionedTransition, conditioned_update, feed_forward
 
 
 def token_block(
     x: Tensor, conditioning: Tensor | None, z: Tensor, mask: Tensor | None, parts: Parts, how: Attending
 ) -> Tensor:
     """The parts are those of an attention and a transition, which is a conditioned one if there is `conditioning`."""
-    x = biased_attention(x, None, conditioning, z, mask, within(parts, "attention"), how, residual=True)
     if conditioning is None:
+        x = x + biased_attention(x, None, None, z, mask, within(parts, "attention"), how)
         return feed_forward(x, None, within(parts, "transition"), residual=True)
-    return conditioned_feed_forward(x, conditioning, within(parts, "transition"), residual=True)
+    linears = Linears(parts, product_dtype(x), keyed=has_own_keys(parts, how))
+    update = attention_update(x, None, conditioning, z, mask, parts, linears, how, "attention.")
+    x = gated_sum(x, linears.of("attention.output_gate", conditioning), update)
+    update = conditioned_update(x, conditioning, parts, linears, "transition.")
+    out: Tensor = gated_sum(x, linears.of("transition.output_gate", conditioning), update)
+    return out
 
 
 class DiffusionBlock(nn.Module):

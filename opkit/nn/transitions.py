@@ -5,14 +5,16 @@ from torch import Tensor, nn
 
 from opkit import relu, sigmoid_gate, swiglu, transition
 from opkit.nn.adaptive_norm import AdaptiveLayerNorm, after_norm
-from opkit.nn.glue import gated_sum, masked_sum, normed, triple_swiglu
+from opkit.nn.glue import masked_sum, normed, triple_swiglu
 from opkit.nn.layer_inputs import check_input
+from opkit.nn.linears import Linears
 from opkit.nn.norms import LayerNorm
 from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes
-from opkit.nn.parts import Linears, Parts, as_layer, nested
+from opkit.nn.parts import Parts, as_layer, nested
 from opkit.nn.precision import product_dtype
 
 _FUSED_WIDTHS = 64, 128, 256  # of `opkit.transition`, for 16-bit products
+_MOST_HIDDEN_VALUES = 2**25
 
 
 def feed_forward(x: Tensor, mask: Tensor | None, parts: Parts, residual: bool = False) -> Tensor:
@@ -22,30 +24,38 @@ def feed_forward(x: Tensor, mask: Tensor | None, parts: Parts, residual: bool = 
         dtype = torch.promote_types(product_dtype(x), factor.dtype)
         factor = factor if factor.is_floating_point() else factor.to(update.dtype)
         return masked_sum(x, factor, update) if residual else (update * factor).to(dtype)
-    # The op's backward repeats a product, which pays only where its kernels are fused.
-    if torch.is_grad_enabled() and not (product_dtype(x).itemsize == 2 and x.shape[-1] in _FUSED_WIDTHS):
-        y, inner = normed(x, parts["norm"]), ("gate", "up") if "gate" in parts else ("up",)
-        linears = Linears(parts, y.dtype, inner, ("out",))
-        (update,) = linears.of((swiglu if "gate" in parts else relu)(*linears.of(y, *inner)), "out")  # type: ignore[operator]
+    if not _suits_the_op(x, len(parts["up"].weight)):
+        y, linears = normed(x, parts["norm"]), Linears(parts, product_dtype(x))
+        up = linears.of("up", y)
+        update = linears.of("out", swiglu(linears.of("gate", y), up) if "gate" in parts else relu(up))
         return x + update if residual else update
     norm, up, out = parts["norm"], parts["up"], parts["out"]
     weights = up.weight, out.weight, parts["gate"].weight if "gate" in parts else None
     return transition(x, norm.weight, norm.bias, *weights, up.bias, out.bias, eps=norm.eps, residual=residual)
 
 
-def conditioned_feed_forward(x: Tensor, conditioning: Tensor, parts: Parts, residual: bool = False) -> Tensor:
+def _suits_the_op(x: Tensor, hidden: int) -> bool:
+    """Where it is not fused, the op has more launches and repeats a product in backward. But it bounds the memory."""
+    is_fused = product_dtype(x).itemsize == 2 and x.shape[-1] in _FUSED_WIDTHS
+    return is_fused or (not torch.is_grad_enabled() and x.numel() // x.shape[-1] * hidden > _MOST_HIDDEN_VALUES)
+
+
+def conditioned_feed_forward(x: Tensor, conditioning: Tensor, parts: Parts) -> Tensor:
     """The parts are an adaptive norm, up, out, output_gate, and gate or a Linear `third_and_gate` that gives two."""
-    y, inner = after_norm(x, conditioning, parts, "norm"), ("gate" if "gate" in parts else "third_and_gate", "up")
-    linears = Linears(parts, y.dtype, inner, ("out",), ("output_gate",))
-    gate, up = linears.of(y, *inner)
-    hidden = swiglu(gate, up) if "gate" in parts else triple_swiglu(*reversed(gate.chunk(2, -1)), up)
-    return gated_output(x if residual else None, hidden, conditioning, linears)
+    linears = Linears(parts, product_dtype(x))
+    update = conditioned_update(x, conditioning, parts, linears)
+    return sigmoid_gate(linears.of("output_gate", conditioning), update)
 
 
-def gated_output(x: Tensor | None, hidden: Tensor, conditioning: Tensor, linears: Linears) -> Tensor:
-    """sigmoid(output_gate(conditioning)) * out(hidden), plus x if there is one."""
-    (update,), (gate,) = linears.of(hidden, "out"), linears.of(conditioning.to(hidden.dtype), "output_gate")
-    return sigmoid_gate(gate, update) if x is None else gated_sum(x, gate, update)
+def conditioned_update(x: Tensor, conditioning: Tensor, parts: Parts, linears: Linears, at: str = "") -> Tensor:
+    """The same before its output gate. `at` starts each of its roles."""
+    y = after_norm(x, conditioning, parts, linears, f"{at}norm")
+    if f"{at}gate" in parts:
+        hidden = swiglu(linears.of(f"{at}gate", y), linears.of(f"{at}up", y))
+    else:
+        third, gate = linears.of(f"{at}third_and_gate", y).chunk(2, -1)
+        hidden = triple_swiglu(gate, linears.of(f"{at}up", y), third)
+    return linears.of(f"{at}out", hidden)
 
 
 class OutputGate(nn.Linear):
@@ -100,7 +110,7 @@ class ConditionedTransition(nn.Module):
         return {**nested("norm", self.adaln.parts()), **linears, "output_gate": self.linear_s}
 
     def forward(self, a: Tensor, s: Tensor) -> Tensor:
-        """The update of a `[*, c_a]`, given s `[*, c_s]`. Their leading axes broadcast."""
+        """The update of a `[*, c_a]`, given s `[*, c_s]`. The leading axes of s broadcast to a's."""
         check_input(self, "a", a, self.c_a)
-        check_input(self, "s", s, self.c_s)
+        check_input(self, "s", s, self.c_s, within=a.shape[:-1])
         return as_layer(conditioned_feed_forward, [a, s], self.parts())

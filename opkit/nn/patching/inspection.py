@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import reduce
 from typing import Any, TypeVar
 
 from torch import nn
@@ -97,7 +96,9 @@ def check_linear(linear: nn.Module, casting: Collection[str], subject: str) -> N
 
 def setting(module: nn.Module, name: str, kind: type[T] | tuple[type[T], ...], subject: str = "it") -> T:
     """`name` may be a path, as in "dropout.p"."""
-    value = plain(reduce(lambda owner, step: getattr(owner, step, None), name.split("."), module))
+    value: Any = module
+    for step in name.split("."):
+        value = plain(getattr(value, step, None))
     if not isinstance(value, kind):
         raise Unsure(f"{subject} is an unknown variant, without the setting {name}")
     return value

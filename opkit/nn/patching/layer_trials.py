@@ -38,7 +38,7 @@ class Found:
 
 @dataclass(frozen=True)
 class Trial:
-    kind: type[layers.PatchedLayer]
+    kind: type
     inputs: Mapping[str, object]  # the tensors of a plain call
     calls: Sequence[Call] = ()  # beside those that every layer gets
     settings: Sequence[Mapping[str, object]] = ({},)  # the first with which the trial passes are taken

@@ -5,7 +5,6 @@ Each is mixed into its host's class. So `isinstance` still finds the blocks, to 
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -79,17 +78,20 @@ class PatchedLayer(HostArguments, nn.Module):
         return Attending(*self.attending[:2], window, bool(given["normalized"]), given["repeats"], in_fp32)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, self.host_classes, self.__getstate__()  # the mixed class has no name that pickle could find
+        """The mixed class has no name by which pickle could find it."""
+        return _blank, self.host_classes, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-@cache
-def mixed(layer: type[PatchedLayer], host: type) -> type[PatchedLayer]:
-    members = {"host_classes": (layer, host), "__module__": __name__}
-    kind: type[PatchedLayer] = type(host)(f"Patched{host.__name__}", (layer, host), members)
-    return kind
+_mixed: dict[tuple[type, type], type[PatchedLayer]] = {}
 
 
-def _blank(layer: type[PatchedLayer], host: type) -> PatchedLayer:
+def mixed(layer: type, host: type) -> type[PatchedLayer]:
+    if (bases := (layer, host)) not in _mixed:
+        _mixed[bases] = type(f"Patched{host.__name__}", bases, {"host_classes": bases, "__module__": __name__})
+    return _mixed[bases]
+
+
+def _blank(layer: type, host: type) -> PatchedLayer:
     return object.__new__(mixed(layer, host))
 
 
@@ -196,7 +198,7 @@ class PatchedPairBlock(PatchedLayer):
         with in_own_dtype(s) if in_fp32 else nullcontext():
             s = at_least_fp32(s) if in_fp32 else s
             s = as_layer(token_block, [s, None, z, mask], within(parts, "single"), self.attending)
-            return parts["post_norm"](s) if "post_norm" in parts else s  # type: ignore[no-any-return]
+            return parts["post_norm"](s) if "post_norm" in parts else s
 
 
 def _fuses(rate: float, axes: tuple[int, ...]) -> bool:

@@ -3,9 +3,11 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from torch import nn
 
+from opkit.nn.pair_bias_attention import Attending
 from opkit.nn.patching import layer_descriptions as kinds
 from opkit.nn.patching import layers, modules
 from opkit.nn.patching.description import Host
@@ -102,7 +104,8 @@ class Planner:
 
     def _with_parts(self, module: nn.Module, host: Host, layer: kinds.Composite, paths: Mapping[str, str]) -> Found:
         """Raise unless each part is a plain Linear, or will be swapped for a norm or layer of the right kind."""
-        roles, inner = {}, {}
+        roles: dict[str, str] = {}
+        inner: dict[str, dict[str, Any]] = {}
         for name, path in paths.items():
             part, role, subject = module.get_submodule(path), layer.ROLES[name], f"its {path}"
             if name.endswith("norm") and (known_norm(part, self._hosts) or name not in _INNER):
@@ -115,7 +118,7 @@ class Planner:
             roles |= {role: path} if own is None else {f"{role}.{r}": f"{path}.{p}" for r, p in own.items()}
         return Found(module, host, layer, roles, inner)
 
-    def _swapped_attributes(self, part: nn.Module, wanted: tuple[type, ...], subject: str) -> dict[str, object]:
+    def _swapped_attributes(self, part: nn.Module, wanted: tuple[type, ...], subject: str) -> dict[str, Any]:
         try:
             swap = self.plan(part)
         except Unsure:
@@ -172,7 +175,7 @@ def _route(module: nn.Module, roles: Mapping[str, str], swaps: Mapping[str, Swap
 
 
 def _check_heads(module: nn.Module, roles: Mapping[str, str], attending: object) -> None:
-    if isinstance(attending, layers.Attending):
+    if isinstance(attending, Attending):
         q = module.get_parameter(next(f"{path}.weight" for role, path in roles.items() if role.split(".")[-1] == "q"))
         check_attention_fits(len(q) // max(attending.heads, 1), q.device)
 

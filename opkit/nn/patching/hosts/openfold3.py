@@ -12,9 +12,14 @@ from opkit.nn.patching.hosts.openfold import (
     PAIR_BLOCK,
 )
 
-_CONDITIONED = {"a": "x", "s": "conditioning"}
-_SWIGLU = {"gate": "swiglu.linear_a", "up": "swiglu.linear_b", "out": "linear_out"}
-
+TRANSITION = layers.Transition(
+    classes=["SwiGLUTransition"],
+    norm="layer_norm",
+    gate="swiglu.linear_a",
+    up="swiglu.linear_b",
+    out="linear_out",
+    keeps_dtype="always",
+)
 PAIR_BIAS_ATTENTION = layers.PairBiasAttention(
     classes=["AttentionPairBias"],
     norm="layer_norm_a",
@@ -37,7 +42,7 @@ OPENFOLD3 = Host(
         FUSED_MULTIPLICATION,
         OUTER_PRODUCT,
         PAIR_BIAS_ATTENTION,
-        layers.Transition(classes=["SwiGLUTransition"], norm="layer_norm", keeps_dtype="always", **_SWIGLU),
+        TRANSITION,
         replace(PAIR_BLOCK, classes=["PairBlock"], transposes_bias=True),
     ],
     switches={
