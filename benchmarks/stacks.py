@@ -189,6 +189,15 @@ def _call_openfold3_templates(model: Any, x: Inputs, options: Options) -> list[T
     return [model(x["z"], x["pair_mask"][None, None], **_openfold3_keywords(options))]
 
 
+def _openfold3_diffusion(blocks: int) -> Any:
+    stack = load("openfold3.core.model.layers.diffusion_transformer").DiffusionTransformer
+    return stack(768, SINGLE, PAIR, 48, 16, blocks, 2, None, None, inf=1e9, blocks_per_ckpt=1, use_reentrant=False)
+
+
+def _call_openfold3_diffusion(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    return [model(x["a"], x["s"], x["z"], x["mask"][None])]
+
+
 def _esmfold(blocks: int) -> nn.Module:
     """transformers does not import without its dependencies, so it comes from your Python."""
     config = load("transformers.models.esm.configuration_esm").TrunkConfig()
@@ -221,6 +230,7 @@ STACKS = {
     "openfold3-templates": Stack(
         _openfold3_templates, lambda tokens: {"z": (1, 2, tokens, tokens, 64)}, _call_openfold3_templates
     ),
+    "openfold3-diffusion": Stack(_openfold3_diffusion, _diffusion_shapes, _call_openfold3_diffusion, ("a", "s")),
     "esmfold": Stack(_esmfold, partial(_single_and_pair, single=1024), _call_esmfold),
 }
 PINNED = [name for name in STACKS if name != "esmfold"]

@@ -33,8 +33,8 @@ def scaled_norm(
 
 
 @fuse
-def gated_sum(x: Tensor, gate: Tensor, update: Tensor) -> Tensor:
-    return x + gate.sigmoid() * update
+def gated_sum(x: Tensor, gate: Tensor, update: Tensor, mask: Tensor | None = None) -> Tensor:
+    return x + gate.sigmoid() * (update if mask is None else mask * update)
 
 
 @fuse

@@ -47,6 +47,11 @@ def at_least_fp32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def as_factor(mask: Tensor, rows: Tensor) -> Tensor:
+    """A mask of any dtype, as floats that multiply whole rows."""
+    return (mask if mask.is_floating_point() else mask.to(rows.dtype))[..., None]
+
+
 def for_each_example(function: Callable[..., Tensor], *inputs: tuple[Any, int]) -> Tensor:
     """Calls `function` on each place of the first input's leading axes. Each comes with the number of its others."""
     leading = inputs[0][0].shape[: -inputs[0][1]]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opkit.nn.parts import Parts
@@ -46,6 +47,8 @@ class Linears:
         """What this Linear makes of x. The others that read x run now too, and each result waits to be asked for."""
         if role not in self._waiting:
             joined = [roles for roles in self._products if self._input[roles[0]] == self._input[role]]
+            if joined == [(role,)]:  # `project` would give a view that a host may not write to, as dropout does
+                return F.linear(x.to(self.dtype), *self._products[(role,)][:2])
             results = project(x.to(self.dtype), *[self._products[roles] for roles in joined])
             self._waiting.update(zip([each for roles in joined for each in roles], results, strict=True))
         return self._waiting.pop(role)

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from opkit.nn.glue import normed
 from opkit.nn.layer_inputs import in_own_dtype
+from opkit.nn.precision import autocasted
 
 
 def pair_bias(z: Tensor, norm: Any, linear: Any) -> Tensor:
-    """linear(norm(z)) as `[*, H, I, J]`, for z `[*, I, J, C]`."""
-    y = normed(z, norm)
+    """linear(norm(z)) as `[*, H, I, J]`, for z `[*, I, J, C]`. The norm may be None."""
+    y = autocasted(z) if norm is None else normed(z, norm)
     by_head: Tensor = linear.weight.to(y.dtype) @ y.reshape(-1, y.shape[-1]).T
     return by_head.view(len(by_head), *z.shape[:-1]).movedim(0, -3)
 

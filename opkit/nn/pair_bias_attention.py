@@ -43,7 +43,7 @@ def biased_attention(
     """The update of x `[*, N, C]`. k and v come from `keys`, if there are any.
 
     The parts are q, k, v, gate and out. A layer may also have a plain or adaptive norm and key_norm, an output_gate,
-    and pair_norm with pair_bias. Without those two, z `[*, N, K, H]` is the bias itself.
+    a pair_norm and a pair_bias. Without the last, z `[*, N, K, H]` is the bias itself.
     """
     linears = Linears(parts, product_dtype(x), keyed=keys is not None or has_own_keys(parts, how))
     update = attention_update(x, keys, conditioning, z, mask, parts, linears, how)

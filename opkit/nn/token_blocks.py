@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from opkit.nn.glue import gated_sum
+from opkit.nn.layer_inputs import as_factor
 from opkit.nn.linears import Linears
 from opkit.nn.pair_bias_attention import Attending, AttentionPairBias, attention_update, biased_attention, has_own_keys
 from opkit.nn.parts import Parts, as_layer, nested, within
@@ -11,7 +12,13 @@ from opkit.nn.transitions import ConditionedTransition, conditioned_update, feed
 
 
 def token_block(
-    x: Tensor, conditioning: Tensor | None, z: Tensor, mask: Tensor | None, parts: Parts, how: Attending
+    x: Tensor,
+    conditioning: Tensor | None,
+    z: Tensor,
+    mask: Tensor | None,
+    parts: Parts,
+    how: Attending,
+    masks_transition: bool = False,
 ) -> Tensor:
     """The parts are those of an attention and a transition, which is a conditioned one if there is `conditioning`."""
     if conditioning is None:
@@ -21,7 +28,8 @@ def token_block(
     update = attention_update(x, None, conditioning, z, mask, parts, linears, how, "attention.")
     x = gated_sum(x, linears.of("attention.output_gate", conditioning), update)
     update = conditioned_update(x, conditioning, parts, linears, "transition.")
-    out: Tensor = gated_sum(x, linears.of("transition.output_gate", conditioning), update)
+    factor = as_factor(mask, update) if masks_transition and mask is not None else None
+    out: Tensor = gated_sum(x, linears.of("transition.output_gate", conditioning), update, factor)
     return out
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from opkit import relu, sigmoid_gate, swiglu, transition
 from opkit.nn.adaptive_norm import AdaptiveLayerNorm, after_norm
 from opkit.nn.glue import masked_sum, normed, triple_swiglu
-from opkit.nn.layer_inputs import check_input
+from opkit.nn.layer_inputs import as_factor, check_input
 from opkit.nn.linears import Linears
 from opkit.nn.norms import LayerNorm
 from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes
@@ -20,9 +20,8 @@ _MOST_HIDDEN_VALUES = 2**25
 def feed_forward(x: Tensor, mask: Tensor | None, parts: Parts, residual: bool = False) -> Tensor:
     """mask * update, plus x if `residual`. The parts are norm, up, out and, for SwiGLU, gate."""
     if mask is not None:
-        update, factor = feed_forward(x, None, parts), mask[..., None]
-        dtype = torch.promote_types(product_dtype(x), factor.dtype)
-        factor = factor if factor.is_floating_point() else factor.to(update.dtype)
+        update, dtype = feed_forward(x, None, parts), torch.promote_types(product_dtype(x), mask.dtype)
+        factor = as_factor(mask, update)
         return masked_sum(x, factor, update) if residual else (update * factor).to(dtype)
     if not _suits_the_op(x, len(parts["up"].weight)):
         y, linears = normed(x, parts["norm"]), Linears(parts, product_dtype(x))

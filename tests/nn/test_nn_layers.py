@@ -99,7 +99,7 @@ def test_the_kernels_replay_them(case, kernel_device, monkeypatch):
         inputs, options = draw(case, kernel_device)
         found, expected = results(ours, *inputs, **options), results(theirs, *inputs, **options)
         with torch.no_grad():
-            found.append(ours(*inputs, **options))
+            found.append(2 * ours(*inputs, **options))
         torch.testing.assert_close(found, [*expected, expected[0]], atol=2e-4, rtol=2e-4)
 
 

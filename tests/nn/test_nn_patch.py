@@ -259,7 +259,7 @@ def test_the_report_groups_alike_modules():
     model = nn.Sequential(*(nn.LayerNorm(4) for _ in range(4)))
     model[1].register_forward_hook(print)
     assert str(patch(model)).splitlines() == [
-        "opkit swapped 3 and left 1 of the norm and triangle modules",
+        "opkit swapped 3 and left 1 of the modules that it knows",
         "  swapped 0 and 2 more: LayerNorm",
         "  left 1: it has hooks",
     ]

@@ -7,13 +7,14 @@ from typing import ClassVar
 from opkit.errors import InputError
 from opkit.nn.patching.description import Layer, check_names, check_type
 
-_IN_PLACE_OR_CHUNKED = {"inplace_safe": False, "chunk_size": None}
-_HEADS = {role: role for role in ("norm", "pair_norm", "pair_bias", "q", "k", "v", "gate", "out")}
-_WINDOWS = {"n_queries": None, "n_keys": None, "normalized": False}
-
 
 def _own(*names: str) -> dict[str, str]:
     return {name: name for name in names}
+
+
+_HEADS = _own("norm", "pair_norm", "pair_bias", "q", "k", "v", "gate", "out")
+_IN_PLACE_OR_CHUNKED = {"inplace_safe": False, "chunk_size": None}
+_WINDOWS = {"n_queries": None, "n_keys": None, "normalized": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +147,10 @@ class MSAAttention(Composite):
 
     ROLES: ClassVar = _HEADS
     OPTIONAL: ClassVar = ("pair_norm", "pair_bias")
-    OPTIONS: ClassVar = {"m": None, "z": None, "mask": None, **_IN_PLACE_OR_CHUNKED}
+    OPTIONS: ClassVar = {
+        **dict.fromkeys(("m", "z", "mask", "_chunk_logits", "_checkpoint_chunks")),
+        **{"use_flash": False, **_IN_PLACE_OR_CHUNKED},
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,7 +204,7 @@ class DiffusionBlock(Composite):
     OPTIONAL: ClassVar = ("norm", "output_gate", "post_norm")
     OPTIONS: ClassVar = {
         **dict.fromkeys(("x", "conditioning", "z", "mask", "to_keys")),
-        **{"repeats": 1, **_WINDOWS, **_IN_PLACE_OR_CHUNKED},
+        **{"repeats": 1, "in_fp32": False, "masks_transition": False, **_WINDOWS, **_IN_PLACE_OR_CHUNKED},
     }
 
 

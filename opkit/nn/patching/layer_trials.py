@@ -119,6 +119,8 @@ def _over_tokens(found: Found, prefix: str, attending: Attending, kind: type[lay
     calls = [
         Call("samples that share z", {"z": _pairs(pair, batch=1)}, training=True, optional=True),
         Call("samples that repeat z", {**samples, "mask": _mask(2 * _BATCH, _TOKENS), "repeats": 2}),
+        *_both_ways("with a masked transition", {"masks_transition": True}),
+        Call("attention in fp32", {"in_fp32": True}, optional=True),
         *_both_ways("in windows", windows),
         Call("a chunked in-place call in windows", {**windows, **_IN_PLACE, **_CHUNKS}, optional=True),
         *_both_ways("on a normalized z", {"normalized": True, "z": Drawn((_BATCH, pair, _TOKENS, _TOKENS))}),

@@ -74,7 +74,7 @@ class PatchedLayer(HostArguments, nn.Module):
     def _how(self, given: Given) -> Attending:
         assert self.attending is not None
         window = (given["n_queries"], given["n_keys"]) if given["n_queries"] and given["n_keys"] else None
-        in_fp32 = self.attending.in_fp32 or bool(given.get("in_fp32"))
+        in_fp32 = self.attending.in_fp32 or bool(given["in_fp32"])
         return Attending(*self.attending[:2], window, bool(given["normalized"]), given["repeats"], in_fp32)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -153,7 +153,8 @@ class PatchedDiffusionBlock(PatchedLayer):
 
     def _result(self, parts: Parts, given: Given) -> Any:
         conditioning, z = given["conditioning"], given["z"]
-        x = as_layer(token_block, [given["x"], conditioning, z, given["mask"]], parts, self._how(given))
+        tensors = [given["x"], conditioning, z, given["mask"]]
+        x = as_layer(token_block, tensors, parts, self._how(given), bool(given["masks_transition"]))
         x = parts["post_norm"](x) if "post_norm" in parts else x
         return (x, conditioning, z) if self.host_layer.returns_inputs else x
 

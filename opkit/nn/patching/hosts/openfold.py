@@ -30,12 +30,9 @@ PAIR_BLOCK = layers.PairBlock(
 OPENFOLD = Host(
     layers=[ATTENTION, MULTIPLICATION, FUSED_MULTIPLICATION, TRANSITION, MSA_ATTENTION, OUTER_PRODUCT, PAIR_BLOCK],
     switches={
-        "_checkpoint_chunks": None,
-        "_chunk_logits": None,
         "use_cuequivariance_attention": False,
         "use_cuequivariance_multiplicative_update": False,
         "use_deepspeed_evo_attention": False,
-        "use_flash": False,
         "use_lma": False,
         "use_memory_efficient_kernel": False,
     },

@@ -35,6 +35,37 @@ PAIR_BIAS_ATTENTION = layers.PairBiasAttention(
     arguments={"a": "x", "use_high_precision_attention": "in_fp32"},
 )
 
+_CONDITIONED = {"a": "x", "s": "conditioning"}
+_DIFFUSING = {**_CONDITIONED, "use_high_precision_attention": "in_fp32"}
+DIFFUSION = (
+    layers.AdaptiveNorm(
+        classes=["AdaLN"],
+        norm="layer_norm_a",
+        conditioning_norm="layer_norm_s",
+        scale="linear_g",
+        shift="linear_s",
+        arguments=_CONDITIONED,
+    ),
+    layers.ConditionedTransition(
+        classes=["ConditionedTransitionBlock"],
+        norm="layer_norm",
+        gate="swiglu.linear_a",
+        up="swiglu.linear_b",
+        out="linear_out",
+        output_gate="linear_g",
+        arguments=_CONDITIONED,
+    ),
+    replace(
+        PAIR_BIAS_ATTENTION, classes=["DiffusionAttentionPairBias"], output_gate="linear_ada_out", arguments=_DIFFUSING
+    ),
+    layers.DiffusionBlock(
+        classes=["DiffusionTransformerBlock"],
+        transition="conditioned_transition",
+        returns_inputs=False,
+        arguments={**_DIFFUSING, "_mask_trans": "masks_transition"},
+    ),
+)
+
 OPENFOLD3 = Host(
     layers=[
         replace(ATTENTION, pair_bias="linear_z"),
@@ -44,6 +75,7 @@ OPENFOLD3 = Host(
         PAIR_BIAS_ATTENTION,
         TRANSITION,
         replace(PAIR_BLOCK, classes=["PairBlock"], transposes_bias=True),
+        *DIFFUSION,
     ],
     switches={
         "use_cueq_triangle_kernels": False,
