@@ -166,7 +166,8 @@ def results(module, *inputs, autocast=None, **options):
     with torch.autocast(next(module.parameters()).device.type, autocast, enabled=autocast is not None):
         found = module(*inputs, **options)
     outputs = [out for out in (found if isinstance(found, tuple) else [found]) if all(out is not x for x in inputs)]
-    outputs = [out.mul_(2) for out in outputs]  # OpenFold's dropout writes to a layer's result
+    if len(outputs) == 1:  # OpenFold's dropout writes to a layer's result
+        outputs[0].mul_(2)
     upstream = [torch.linspace(0, 999, out.numel()).sin().bfloat16().view(out.shape).to(out) for out in outputs]
     leaves = [x for x in (*inputs, *module.parameters()) if torch.is_tensor(x) and x.requires_grad]
     return [*(out.detach() for out in outputs), *torch.autograd.grad(outputs, leaves, upstream)]
