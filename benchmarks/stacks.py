@@ -158,6 +158,24 @@ def _call_boltz_diffusion(model: Any, x: Inputs, options: Options) -> list[Tenso
     return [model(x["a"], x["s"], bias, x["mask"].expand(samples, -1), multiplicity=samples)]
 
 
+def _boltz_atoms(blocks: int) -> Any:
+    stack = load("boltz.model.modules.transformersv2").AtomTransformer
+    return stack(32, 128, depth=blocks, heads=4, dim=128, activation_checkpointing=True)
+
+
+def _boltz_atom_shapes(tokens: int) -> dict[str, Sequence[int]]:
+    blocks = -(-ATOMS_OF_A_TOKEN * tokens // 32)
+    return {"q": (32 * blocks, 128), "c": (32 * blocks, 128), "p": (1, blocks, 32, 128, 4)}
+
+
+def _call_boltz_atoms(model: Any, x: Inputs, options: Options) -> list[Tensor]:
+    def to_keys(atoms: Tensor) -> Tensor:
+        return nn.functional.pad(atoms, (0, 0, 48, 48)).unfold(1, 128, 32).mT.contiguous()
+
+    bias, mask = x["p"].repeat(1, 1, 1, 1, len(model.diffusion_transformer.layers)), x["q"].new_ones(x["q"].shape[:2])
+    return [model(x["q"], x["c"], bias, to_keys, mask, multiplicity=len(mask))]
+
+
 _OPENFOLD3 = {"transition_type": "swiglu", "blocks_per_ckpt": 1, "use_reentrant": False, "inf": 1e9}
 
 
@@ -226,6 +244,7 @@ STACKS = {
     "boltz-pairformer": Stack(_boltz_pairformer, _single_and_pair, _call_boltz_pairformer),
     "boltz-msa": Stack(_boltz_msa, _single_and_pair, _call_boltz_msa),
     "boltz-diffusion": Stack(_boltz_diffusion, partial(_diffusion_shapes, pair=16), _call_boltz_diffusion, ("a", "s")),
+    "boltz-atoms": Stack(_boltz_atoms, _boltz_atom_shapes, _call_boltz_atoms, ("q", "c")),
     "openfold3-pairformer": Stack(_openfold3_pairformer, _single_and_pair, _call_openfold3_pairformer),
     "openfold3-templates": Stack(
         _openfold3_templates, lambda tokens: {"z": (1, 2, tokens, tokens, 64)}, _call_openfold3_templates
