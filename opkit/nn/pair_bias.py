@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.nn.glue import normed
+from opkit import norm_linear
 from opkit.nn.layer_inputs import in_own_dtype
 from opkit.nn.precision import autocasted
 
 
 def pair_bias(z: Tensor, norm: Any, linear: Any) -> Tensor:
     """linear(norm(z)) as `[*, H, I, J]`, for z `[*, I, J, C]`. The norm may be None."""
-    y = autocasted(z) if norm is None else normed(z, norm)
+    if norm is not None:  # attention's fastest kernels read a head's bias as dense rows
+        return norm_linear(z, norm.weight, norm.bias, linear.weight, eps=norm.eps).movedim(-1, -3).contiguous()
+    y = autocasted(z)
     by_head: Tensor = linear.weight.to(y.dtype) @ y.reshape(-1, y.shape[-1]).T
     return by_head.view(len(by_head), *z.shape[:-1]).movedim(0, -3)
 

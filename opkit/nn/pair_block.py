@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from opkit import swiglu
 from opkit.backends.torch_private import runs_only_forward
 from opkit.core import reals
 from opkit.nn.norms import LayerNorm
-from opkit.nn.one_node import as_one_node
-from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes, torch_linear, with_residual
-from opkit.nn.precision import autocasted
-from opkit.nn.projections import in_pairs, project, side_by_side, weights_of
+from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes, with_residual
+from opkit.nn.parts import as_layer
+from opkit.nn.transitions import feed_forward
 from opkit.nn.triangle_attention import TriangleAttention, TriangleAttentionEndingNode, TriangleAttentionStartingNode
 from opkit.nn.triangle_multiplication import (
     TriangleMultiplicationIncoming,
@@ -27,14 +25,9 @@ class _Transition(nn.Module):
         self.linear_up = LecunLinear(width, hidden, bias=False)
         self.linear_out = ZeroLinear(hidden, width, bias=False)
 
-    def forward(self, z: Tensor) -> Tensor:
-        linears = weights_of(self.linear_gate, self.linear_up, self.linear_out)
-        return as_one_node(_feed_forward, [self.layer_norm(z), *linears])
-
-
-def _feed_forward(y: Tensor, *parameters: Tensor | None) -> Tensor:
-    y, (gate, up, out) = autocasted(y), in_pairs(parameters)
-    return torch_linear(swiglu(*project(y, *side_by_side(y.dtype, gate, up))), out)
+    def forward(self, z: Tensor, residual: bool = False) -> Tensor:
+        parts = {"norm": self.layer_norm, "gate": self.linear_gate, "up": self.linear_up, "out": self.linear_out}
+        return as_layer(feed_forward, [z, None], parts, residual)
 
 
 class PairBlock(nn.Module):
@@ -92,9 +85,13 @@ class PairBlock(nn.Module):
             else:
                 z = with_residual(attention(z, mask, chunk_size, triangle_attention), z, dropout, axis)
         if chunk_size is None:
-            out: Tensor = z + self.transition(z)
-            return out
-        return torch.cat([rows + self.transition(rows) for rows in z.split(chunk_size, -3)], -3)
+            return self._add_transition(z)
+        return torch.cat([self._add_transition(rows) for rows in z.split(chunk_size, -3)], -3)
+
+    def _add_transition(self, z: Tensor) -> Tensor:
+        layer = self.transition
+        out: Tensor = layer(z, residual=True) if _may_skip_call(layer, _Transition) else z + layer(z)
+        return out
 
 
 def _may_skip_call(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from opkit.core import ceil_div, compute_dtype
+from opkit.core import compute_dtype
 from opkit.core.custom import Variant
 
 WIDTHS = (8, 16, 32, 64, 128)

@@ -12,7 +12,17 @@ from opkit.core import ceil_div
 from opkit.core.custom import Boxes, Call, Gpu, any_view, int32, int64, pointer, real, tensor_map, view
 from opkit.errors import InputError
 from opkit.kernels.attention.operands import Operands, in_packs
-from opkit.kernels.attention.shapes import HOPPER_PASSES, HOPPER_PIPELINES, PADDING, PASSES, TOKEN_VALUES, WIDTHS, Hopper, Kernel, Portable
+from opkit.kernels.attention.shapes import (
+    HOPPER_PASSES,
+    HOPPER_PIPELINES,
+    PADDING,
+    PASSES,
+    TOKEN_VALUES,
+    WIDTHS,
+    Hopper,
+    Kernel,
+    Portable,
+)
 from opkit.kernels.products import tf32_allowed
 
 NONE, PER_KEY, TILES = range(3)  # `Bias` in problem.cuh

@@ -225,8 +225,9 @@ def _attended(
     transposed: bool = False,
     transpose_bias: bool = False,
 ) -> Tensor:
-    if _fuses(rate, axes) and not transpose_bias:
-        options: Any = {"transposed": transposed, "chunk_size": chunk_size, "kernel": module.kernel}
+    if _fuses(rate, axes):
+        options: Any = {"transposed": transposed, "transpose_bias": transpose_bias}
+        options |= {"chunk_size": chunk_size, "kernel": module.kernel}
         return module.add_to(z, mask, dropout=rate, shared_axis=axes[0] if rate else -3, **options)
     if transposed:
         update = module.update(z.transpose(-2, -3), None if mask is None else mask.mT, chunk_size, transpose_bias)

@@ -4,10 +4,9 @@ from typing import Any
 from torch import Tensor
 
 from opkit.core import may_round
+from opkit.kernels.products import operand_dtype
 from opkit.ops.layer_norm.cpu_kernel import normalized
 from opkit.ops.swiglu import cpu_kernel as swiglu
-
-from .precision import operand_dtype
 
 
 def _plus(value: Tensor, term: Tensor | None) -> Tensor:

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from opkit.core import ceil_div
 from opkit.core.custom import Call, Gpu, Variant, any_view, int32, int64, pointer, real, view
-from opkit.kernels.products import unrounded_mm
+from opkit.kernels.products import operand_dtype, unrounded_mm
 
 from . import fused
-from .precision import operand_dtype
 
 PTX, FORWARD, BACKWARD = "transition", "transition_forward", "transition_hidden_backward"
 MOST_HIDDEN_VALUES = 2**26  # that exist at once

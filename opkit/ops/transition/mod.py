@@ -3,14 +3,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkit.core import Custom, TensorSpec, flag, integers, reals, shaped
+from opkit.core import Custom, flag, shaped
+from opkit.kernels.products import autocast_of
+from opkit.kernels.projections.declaring import AUTOCAST, NORM_SCALARS, NORMED, WIDTHS, parameter
 
-from .precision import AUTOCASTS
 from .workloads import WORKLOADS
-
-
-def _parameter(layout: str, optional: bool = True) -> TensorSpec:
-    return shaped(layout, dtype="any", optional=optional, values=reals(-1.0, 1.0, finite=True))
 
 
 def _flops(s: Any) -> tuple[int, int]:
@@ -21,18 +18,16 @@ def _flops(s: Any) -> tuple[int, int]:
 _op = Custom(
     __file__,
     tensors={
-        "x": shaped("... C", values=reals(-100.0, 100.0, finite=True)),
-        "norm_weight": _parameter("C"),
-        "norm_bias": _parameter("C"),
-        "up_weight": _parameter("H C", optional=False),
-        "out_weight": _parameter("C H", optional=False),
-        "gate_weight": _parameter("H C"),
-        "up_bias": _parameter("H"),
-        "out_bias": _parameter("C"),
+        **NORMED,
+        "up_weight": parameter("H C", optional=False),
+        "out_weight": parameter("C H", optional=False),
+        "gate_weight": parameter("H C"),
+        "up_bias": parameter("H"),
+        "out_bias": parameter("C"),
     },
-    scalars={"eps": reals(1e-5, 0.1, strict=False), "residual": flag(), "autocast": integers(0, len(AUTOCASTS) - 1)},
+    scalars={"eps": NORM_SCALARS["eps"], "residual": flag(), "autocast": AUTOCAST},
     outputs={"out": shaped("... C")},
-    axes={"C": integers(1, 2**15), "H": integers(1, 2**15)},
+    axes={"C": WIDTHS, "H": WIDTHS},
     drawn={"C": (8, 1, 37), "H": (16, 1, 19)},
     flops=_flops,
     replay=True,
@@ -66,14 +61,8 @@ def transition(
     tensor([4., 1.])
     """
     parameters = norm_weight, norm_bias, up_weight, out_weight, gate_weight, up_bias, out_bias
-    out: Tensor = _op(x, *parameters, eps, residual, _autocast(x))
+    out: Tensor = _op(x, *parameters, eps, residual, autocast_of(x))
     return out
-
-
-def _autocast(x: Tensor) -> int:
-    kind = x.device.type if isinstance(x, Tensor) else "meta"
-    dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
-    return AUTOCASTS.index(dtype) if dtype in AUTOCASTS else 0
 
 
 def test_the_residual_keeps_its_digits_under_autocast(device: str) -> None:
