@@ -54,7 +54,7 @@ def hopper(kernel_device, monkeypatch):
 @pytest.fixture
 def on_hopper(hopper, copies):
     """Gives an op's function by its name, and runs the test on Hopper's kernels."""
-    with opkit.backend("sanitized" if hopper == "emulator" else "cuda"):
+    with opkit.backend("sanitized" if hopper == "emulator" else "auto"):
         yield lambda name: opkit.load(copies / name)
 
 

@@ -15,7 +15,6 @@ HOPPER_PASSES = PASSES[:3]
 
 PADDING = 64  # a packed bias's rows are a multiple of this long
 TOKEN_VALUES = 3  # `token_values` in hopper_loads.cuh
-_BARRIER_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -169,7 +168,8 @@ class Hopper:
         values = TOKEN_VALUES if name == "key_gradients" else 1
         stage = 32 * (block.rows * (2 * row_bytes + 4 * values) + 4 * block.held)
         held = held_tensors * block.rows * block.held * row_bytes
-        return pipeline.held_buffers * held + pipeline.stages * stage + 32 * self.panel + _BARRIER_BYTES
+        barriers = 16 * (pipeline.stages + pipeline.token_groups * pipeline.row_groups * pipeline.held_buffers)
+        return pipeline.held_buffers * held + pipeline.stages * stage + 32 * self.panel + barriers
 
     def variants(self, op: str) -> list[Variant]:
         common = {"hopper": True, "width": self.width, "tf32": False, "step": 32}

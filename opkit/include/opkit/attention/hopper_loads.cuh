@@ -157,9 +157,9 @@ template <class S, class P> OPKIT_INLINE void load_key_values(const P& p, const 
       if (turn >= stages) shared.ring.empty[at].wait(turn / stages - 1);
 #pragma unroll
       for (int r = 0; r < job_rows; ++r) {
-        const unsigned kept = keys[r].kept_bits(p);
-        if constexpr (!P::may_mask) shared.values[at][r][lane_order(lane)] = keys[r].bias[0] + keys[r].bias[1];
-        else if (lane == 0) shared.values[at][r][0] = __uint_as_float(kept);
+        // Every lane stores the mask's bits. Around a branch between the votes, ptxas 13.0 overwrites the address.
+        const Real value = P::may_mask ? __uint_as_float(keys[r].kept_bits(p)) : keys[r].bias[0] + keys[r].bias[1];
+        shared.values[at][r][lane_order(lane)] = value;
       }
       __syncwarp();
       if (lane == 0) shared.ring.full[at].arrive();
