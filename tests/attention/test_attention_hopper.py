@@ -139,7 +139,9 @@ def test_logits_that_rise_from_tile_to_tile(on_hopper, copies, kernel_device, dt
     _, top, log_total = open_folder(copies / "triangle_attention").op.with_statistics(q, k, v, bias, mask, 0.25)
     logits = triangle_logits(q.double(), k.double(), bias.double(), mask, 0.25)
     torch.testing.assert_close(top.double(), logits.amax(-1), rtol=2e-7, atol=5e-5)
-    torch.testing.assert_close(top.double() + log_total, logits.logsumexp(-1), rtol=2e-7, atol=torch.finfo(dtype).eps / 2)
+    torch.testing.assert_close(
+        top.double() + log_total, logits.logsumexp(-1), rtol=2e-7, atol=torch.finfo(dtype).eps / 2
+    )
 
 
 @pytest.mark.parametrize("hidden", [1e12, torch.inf, -torch.inf])

@@ -14,8 +14,8 @@ SOURCE = """
 
 using namespace opkit;
 
-// out has 64 rows. Their first 32 values become a x transpose(b), once from a tile and once from registers. The
-// next Width + 8 gain those, rounded, x b beside 8 columns of ones. All are given row by row.
+// out has 64 rows. Their first 32 values become twice a x transpose(b).
+// The next Width + 8 gain those, rounded, x b beside 8 columns of ones. All are given row by row.
 template <class T, int Width> __device__ void both(float* out, const T* a, const T* b) {
   __shared__ __align__(1024) T tiles[(64 + 32 + 16) * Width];
   for (int i = threadIdx.x; i < 112 * Width; i += 128)
@@ -30,10 +30,8 @@ template <class T, int Width> __device__ void both(float* out, const T* a, const
   };
 
   float dots[4][4], sums[Width / 8 + 1][4];
-  unsigned held[Width / 16][4], weights[2][4];
-  for (int k = 0; k < Width / 16; ++k)
-    load_matrices(held[k], tiles + swizzled<Width>(row + lane_index() % 16, 16 * k + lane_index() / 16 * 8));
-  fence_registers(), start_dots(dots, first, second), start_dots<true>(dots, held, second);
+  unsigned weights[2][4];
+  fence_registers(), start_dots(dots, first, second), start_dots<true>(dots, first, second);
   commit_products(), wait_for_products(), pin(dots);
   for (int i = 0; i < 8; ++i)
     weights[i / 4][i % 4] = narrow_pair<T>(dots[i / 2][i % 2 * 2], dots[i / 2][i % 2 * 2 + 1]);

@@ -69,16 +69,6 @@ OPKIT_INLINE void start_dots(float (&c)[4][4], SharedTile<T, Width> a, SharedTil
     OPKIT_PRODUCT(4, 32, "+f", 1, "%16, %17", "0, 0", "l"(a.descriptor(32 * k)), "l"(b.descriptor(32 * k)));
 }
 
-// The same with a in registers. a[k] is mma.cuh's `a` for the depths 16k to 16k + 15.
-template <bool Adds = false, class T, int Width>
-OPKIT_INLINE void start_dots(float (&c)[4][4], const unsigned (&a)[Width / 16][4], SharedTile<T, Width> b) {
-  if constexpr (!Adds)
-    OPKIT_PRODUCT(4, 32, "=f", 0, "{%16, %17, %18, %19}, %20", "0", OPKIT_FOUR("r", a[0]), "l"(b.descriptor(0)));
-#pragma unroll
-  for (int k = !Adds; k < Width / 16; ++k)
-    OPKIT_PRODUCT(4, 32, "+f", 1, "{%16, %17, %18, %19}, %20", "0", OPKIT_FOUR("r", a[k]), "l"(b.descriptor(32 * k)));
-}
-
 // Starts c += a (64 x 32, in registers) x b (32 rows). If c has 8 more columns than b, they are the first of `more`:
 // a tile of 16 rows, which lies after b, and serves both halves of the depth. With ones there, they gain a's row sums.
 template <class T, int Width, int N>

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd, prod
 from typing import Any
 
@@ -120,16 +121,23 @@ class Attention:
         gpu, hopper = self._gpu, Hopper(width=width, shared=shared)
         if gpu.limits.arch != 90 or gpu.dtype.itemsize != 2 or (width, shared) not in HOPPER_PIPELINES:
             return None
-        if not self._keys or self._kinds.count(TILES) != 1 or not (shared or self._stored_bias() is not None):
+        if not self._keys or self._kinds.count(TILES) != 1 or not (shared or self._has_narrow_bias()):
             return None
         fits = all(hopper.kernel(name).shared_bytes <= gpu.limits.shared_bytes for name in HOPPER_PASSES)
         return hopper if fits else None
 
-    def _stored_bias(self) -> Tensor | None:
-        """The one bias of tiles, if Hopper's kernels can read it as it is stored."""
-        values = self._biases[self._kinds.index(TILES)].values
-        values = values.expand(*self._operands.slices, self._queries, self._keys)
-        return values if values.dtype == self._gpu.dtype and in_packs(values) else None
+    def _has_narrow_bias(self) -> bool:
+        """Whether the one bias of tiles has the op's dtype. Hopper's kernels then read it without packing."""
+        return self._biases[self._kinds.index(TILES)].values.dtype == self._gpu.dtype
+
+    @cached_property
+    def _narrow_bias(self) -> Tensor:
+        """As it is stored, if its rows allow."""
+        values = self._biases[self._kinds.index(TILES)].values.expand(-1, -1, -1, self._queries, self._keys)
+        if not in_packs(values):
+            rows = self._gpu.scratch((*values.shape[:-1], ceil_div(self._keys, 8) * 8), values.dtype)
+            values = rows[..., : self._keys].copy_(values)
+        return values.expand(*self._operands.slices, -1, -1)
 
     def _kernel(self, name: str) -> Kernel:
         if self._hopper and name in HOPPER_PASSES:
@@ -137,7 +145,9 @@ class Attention:
         return self._portable.kernel(name, self._kinds.count(TILES))
 
     def _prepared_biases(self, kernel: Kernel) -> dict[str, Tensor]:
-        stored = self._stored_bias() if self._hopper and kernel.name in HOPPER_PASSES else None
+        stored = (
+            self._narrow_bias if self._hopper and kernel.name in HOPPER_PASSES and self._has_narrow_bias() else None
+        )
         prepared = {} if stored is None else {"bias": stored}
         for slot, bias in enumerate(self._biases, 1):
             if bias.kind == PER_KEY:
@@ -188,7 +198,7 @@ class Attention:
         )
 
     def _staying_blocks(self, jobs: int, held: int, job_tokens: int) -> int:
-        """Where a row's last job is short, a count with a common factor would give those to the same blocks each time."""
+        """A count with a factor in common with a row's jobs would give all the short last ones to the same blocks."""
         blocks = min(jobs, self._gpu.limits.multiprocessors)
         if blocks < jobs and -held % job_tokens >= 64:
             while gcd(blocks, ceil_div(held, job_tokens)) > 1:

@@ -1,4 +1,4 @@
-"""The rows of `opkit bench attention_core`: AlphaFold's extra-MSA attention with a key mask, and attention with a bias."""
+"""The rows of `opkit bench attention_core`: AlphaFold's extra-MSA attention with its mask, and biased attention."""
 
 import torch
 from torch import Tensor

@@ -76,14 +76,13 @@ template <class P> OPKIT_INLINE void query_gradient(const P& p, const Work& work
     const auto begin = [&](const Item& item) {
       stream.template start_scores<0>(products, item), stream.template start_scores<1>(slopes, item);
     };
-    const auto weigh = [&](const Item& item, auto scores_are_used) {
+    const auto weigh = [&](auto items) {
+      const Item item = items(0);
       const int r = item.r;
       Scores logits, gradients;
       pin(products[0]), pin(slopes[0]);
       item.to_logits(p, logits, products);
       each(gradients, [&](Real& g, int, int n, int i) { g = slopes[0][n][i] + queries[r][i / 2].delta; });
-      if (variant::early) pin(logits[0]), pin(gradients[0]);
-      scores_are_used();
       if constexpr (P::may_mask) replace_columns(logits, item.kept, -infinity<Real>());
       if (has_tops[r]) each(logits, [&](Real& s, int, int, int i) { s -= queries[r][i / 2].top; });
       each(gradients, [&](Real& g, int, int n, int i) {
@@ -101,8 +100,7 @@ template <class P> OPKIT_INLINE void query_gradient(const P& p, const Work& work
       }
     };
     const auto end = [&](const Item& item) { item.start_sums(sums[item.r][0], rounded, 0); };
-    const auto adds_nothing = [&](auto item) { return !p.result_2 && all_rows([&](int r) { return item(r).kept == 0; }); };
-    stream.run(begin, weigh, end, adds_nothing);
+    stream.run(begin, weigh, end);
 
 #pragma unroll
     for (int r = 0; r < rows; ++r) {
@@ -122,7 +120,6 @@ template <class P> OPKIT_INLINE void key_gradients(const P& p, const Work& work)
       each_row<1>([&](int, int half, int row) { keys[r][half].load(p, stream.slice(r), stream.first + row); });
 #pragma unroll
     for (int r = 0; r < rows; ++r) masks[r] = P::may_mask && !__all_sync(~0u, keys[r][0].kept && keys[r][1].kept);
-    const bool all_masked = P::may_mask && variant::experiment == 3 && stream.all_in_group(all_rows([&](int r) { return !keys[r][0].kept && !keys[r][1].kept; }));
 
     Scores products, slopes;
     Real k_sums[rows][1][width_steps][4] = {}, v_sums[rows][1][width_steps][4] = {};
@@ -132,15 +129,14 @@ template <class P> OPKIT_INLINE void key_gradients(const P& p, const Work& work)
     const auto begin = [&](const Item& item) {
       stream.template start_scores<0>(products, item), stream.template start_scores<1>(slopes, item);
     };
-    const auto weigh = [&](const Item& item, auto scores_are_used) {
+    const auto weigh = [&](auto items) {
+      const Item item = items(0);
       const int r = item.r;
       Scores weights, gradients;
       pin(products[0]), pin(slopes[0]);
       const LaneValues deltas(item.values + 2 * step);
       item.to_logits(p, weights, products, [&](int, int i) { return keys[r][i / 2].bias[0] + keys[r][i / 2].bias[1]; });
       each(gradients, [&](Real& g, int, int n, int i) { g = slopes[0][n][i] + deltas(n, i); });
-      if (variant::early) pin(weights[0]), pin(gradients[0]);
-      scores_are_used();
       const LaneValues log_totals(item.values + step);
       const bool has_tops = __any_sync(~0u, item.values[lane_index()] != 0);
       if (masks[r]) each(weights, [&](Real& w, int, int, int i) { w = keys[r][i / 2].kept ? w : masked_logit; });
@@ -158,11 +154,7 @@ template <class P> OPKIT_INLINE void key_gradients(const P& p, const Work& work)
     const auto end = [&](const Item& item) {
       item.start_sums(v_sums[item.r][0], rounded[0], 1), item.start_sums(k_sums[item.r][0], rounded[1], 0);
     };
-    // A masked key has a weight only where a query's top is far from 0.
-    const auto adds_nothing = [&](auto item) {
-      return all_masked && __all_sync(~0u, all_rows([&](int r) { return item(r).values[lane_index()] == 0; }));
-    };
-    stream.run(begin, weigh, end, adds_nothing);
+    stream.run(begin, weigh, end);
 
 #pragma unroll
     for (int r = 0; r < rows; ++r) {

@@ -1,5 +1,5 @@
-// Forward on Hopper's tensor cores. The exponentials bound it, so all else in a step is kept to three instructions
-// for a score.
+// Forward on Hopper's tensor cores. Each branch, vote and wait costs a warp as much as several exponentials, so rows
+// take their steps together, and share those.
 #pragma once
 
 #include <opkit/attention/forward.cuh>
@@ -14,32 +14,32 @@ class RunningSoftmax {
   Real sums[width_steps + 1][4] = {};  // the last are the totals, from a tile of ones beside v
 
   OPKIT_INLINE RunningSoftmax() {
-    far_ = true;
     pin(sums);
 #pragma unroll
     for (int half = 0; half < 2; ++half) bases_[half] = -0x1.fffffep127f, largest_[half] = 0;  // no inf - inf
   }
 
-  OPKIT_INLINE bool is_far() const { return far_; }
+  // Against the bases as they are. It returns whether this lane's weights will do. If not, call `weigh_again`.
+  OPKIT_INLINE bool weigh(Weights& rounded, const Scores& logits, int (&largest)[2]) const {
+    Scores weights;
+    each(weights, [&](Real& w, int, int n, int i) {
+      w = fast_exp2(fma(logits[0][n][i], Real(log2_e), bases_[i / 2] * Real(-log2_e)));
+    });
+    round_weights(rounded, weights);
+    largest[0] = largest_[0], largest[1] = largest_[1];
+    raise(largest, weights);
+    return max(largest[0], largest[1]) <= __float_as_int(largest_weight);
+  }
 
-  OPKIT_INLINE void to_weights(Weights& rounded, Scores& logits) {
-    if (!far_) {
-      Scores weights;
-      each(weights, [&](Real& w, int, int n, int i) {
-        w = fast_exp2(variant::experiment == 2 ? logits[0][n][i] : fma(logits[0][n][i], Real(log2_e), bases_[i / 2] * Real(-log2_e)));
-      });
-      round_weights(rounded, weights);
-      int largest[2] = {largest_[0], largest_[1]};
-      raise(largest, weights);
-      if (__builtin_expect(__all_sync(~0u, max(largest[0], largest[1]) <= __float_as_int(largest_weight)), 1)) {
-        largest_[0] = largest[0], largest_[1] = largest[1];
-        return;
-      }
-    }
+  OPKIT_INLINE void accept(const int (&largest)[2]) { largest_[0] = largest[0], largest_[1] = largest[1]; }
+
+  // It returns whether a base is now too far from 0 for `weigh`, as in a masked row.
+  OPKIT_INLINE bool weigh_again(Weights& rounded, Scores& logits) {
     move_bases(logits);
     each(logits, [&](Real& s, int, int, int i) { s = fast_exp2((s - bases_[i / 2]) * Real(log2_e)); });
     round_weights(rounded, logits);
     raise(largest_, logits);
+    return fmax(abs(bases_[0]), abs(bases_[1])) > farthest_base;
   }
 
   template <class S> OPKIT_INLINE void store(const Arguments& p, const S& stream, int r) const {
@@ -63,7 +63,6 @@ class RunningSoftmax {
 
   Real bases_[2];
   int largest_[2];  // the bits of this lane's largest weights
-  bool far_;        // some base of the warp's is too far from 0, as in a masked row
 
   // Weights are ordered as their bits are, and one instruction takes the largest of three integers.
   OPKIT_INLINE static void raise(int (&largest)[2], Scores& weights) {
@@ -81,37 +80,63 @@ class RunningSoftmax {
 #pragma unroll
       for (auto& columns : sums) columns[2 * half] *= factor, columns[2 * half + 1] *= factor;
     }
-    far_ = __any_sync(~0u, fmax(abs(bases_[0]), abs(bases_[1])) > farthest_base);
   }
 };
+
+template <class Step> OPKIT_INLINE void each_together(Step step) {
+#pragma unroll
+  for (int i = 0; i < together; ++i) step(i);
+}
 
 template <class P> OPKIT_INLINE void forward(const P& p, const Work& work) {
   const auto ahead = [&](const Slice& slice, int query) { prefetch(slice.in(p.q, query)); };
   run_block<Shared<1, false>>(p, work, ahead, [&](auto& stream) {
-    Scores products;
-    Weights weights = {};
-    pin(weights);
+    Scores products[together];
+    Weights weights[together] = {};
+    each_together([&](int i) { pin(weights[i]); });
     RunningSoftmax softmax[rows];
-    const auto begin = [&](const Item& item) { stream.template start_scores<0>(products, item); };
-    const auto weigh = [&](const Item& item, auto scores_are_used) {
-      RunningSoftmax& row = softmax[item.r];
-      Scores logits;
-      pin(products[0]);
-      item.to_logits(p, logits, products);
-      if (variant::early) pin(logits[0]);
-      scores_are_used();
-      if constexpr (P::may_mask) replace_columns(logits, item.kept, masked_logit);
-      pin(row.sums);
-      row.to_weights(weights, logits);
-      pin(weights), pin(row.sums);
+    unsigned far = ~0u;  // a bit for each row that has no base near 0
+    const auto begin = [&](const Item& item) { stream.template start_scores<0>(products[item.r % together], item); };
+    const auto weigh = [&](auto items) {
+      RunningSoftmax* const own = softmax + items(0).r;
+      const unsigned own_far = far >> items(0).r & low_bits(together);
+      Scores logits[together];
+      unsigned kept_by_all = ~0u, kept_by_any = 0;
+      each_together([&](int i) {
+        pin(products[i][0]), pin(own[i].sums);
+        items(i).to_logits(p, logits[i], products[i]);
+        if (P::may_mask) kept_by_all &= items(i).kept, kept_by_any |= items(i).kept;
+      });
+      int largest[together][2];
+      const auto all_at_once = [&] {
+        if (__builtin_expect(~kept_by_all | own_far, 0)) {
+          if constexpr (P::may_mask) each_together([&](int i) { replace_columns(logits[i], items(i).kept, masked_logit); });
+          if (own_far) return false;
+          if (kept_by_any == 0) {  // against a base near 0, a masked key's weight is exactly 0
+            each_together([&](int i) { round_weights(weights[i], {}); });
+            return true;
+          }
+        }
+        bool fits = true;
+        each_together([&](int i) { fits &= own[i].weigh(weights[i], logits[i], largest[i]); });
+        if (__builtin_expect(!__all_sync(~0u, fits), 0)) return false;
+        each_together([&](int i) { own[i].accept(largest[i]); });
+        return true;
+      };
+      // A row's bits must not depend on its neighbour, which changes with the chunks that a caller makes.
+      if (!all_at_once())
+        each_together([&](int i) {
+          const unsigned bit = 1 << items(i).r;
+          if (together > 1 && !(far & bit) && __all_sync(~0u, own[i].weigh(weights[i], logits[i], largest[i])))
+            return own[i].accept(largest[i]);
+          far = __any_sync(~0u, own[i].weigh_again(weights[i], logits[i])) ? far | bit : far & ~bit;
+        });
+      each_together([&](int i) { pin(weights[i]), pin(own[i].sums); });
     };
-    const auto end = [&](const Item& item) { item.start_sums(softmax[item.r].sums, weights, 1, stream.ones()); };
-    // Against a base near 0, a masked key's weight is exactly 0.
-    const auto adds_nothing = [&](auto item) {
-      return all_rows([&](int r) { return item(r).kept == 0; }) &&
-             stream.all_in_group(all_rows([&](int r) { return !softmax[r].is_far(); }));
+    const auto end = [&](const Item& item) {
+      item.start_sums(softmax[item.r].sums, weights[item.r % together], 1, stream.ones());
     };
-    stream.run(begin, weigh, end, adds_nothing);
+    stream.run(begin, weigh, end);
 #pragma unroll
     for (int r = 0; r < rows; ++r) pin(softmax[r].sums), softmax[r].store(p, stream, r);
   });

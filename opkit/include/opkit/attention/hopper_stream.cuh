@@ -6,6 +6,8 @@
 
 namespace opkit::attention::hopper {
 
+constexpr int together = variant::together;
+
 using Scores = Real[1][4][4];  // a warp's 16 x 32, in the form that `each` takes
 using Weights = unsigned[2][4];
 using Tile = SharedTile<T, panel>;
@@ -59,13 +61,6 @@ struct Item {
                    streamed[which].down((panels - 1) * job_rows * step), ones);
   }
 };
-
-template <class Holds> OPKIT_INLINE bool all_rows(Holds holds) {
-  bool all = true;
-#pragma unroll
-  for (int r = 0; r < rows; ++r) all &= holds(r);
-  return all;
-}
 
 // Without a branch, into which the compiler would move a copy of the address's arithmetic.
 template <class Word> OPKIT_INLINE void store_if(bool exists, void* address, Word word) {
@@ -123,31 +118,18 @@ template <class S, class P> class Stream {
     }
   }
 
-  // The whole warpgroup calls this.
-  OPKIT_INLINE bool all_in_group(bool holds) const {
-    unsigned all;
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; bar.red.and.pred p, %1, 128, p; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(all)
-                 : "r"(group() + 1), "r"(int(holds)));
-    return __all_sync(~0u, all);
-  }
-
   OPKIT_INLINE static Tile ones() { return origin().down(held_rows + stages * stage_rows); }
 
   // Starts scores = one of the held tensors x the transpose of the streamed tile that goes with it.
   template <int Which> OPKIT_INLINE void start_scores(Scores& scores, const Item& item) const {
-    const auto held = [&](int i) -> decltype(auto) {
-      if constexpr (Which < variant::held_in_registers) return (held_[Which * panels + i][item.r]);
-      else return origin().down(held_row()).down(((Which * panels + i) * rows + item.r) * 64);
-    };
+    const auto held = [&](int i) { return origin().down(held_row()).down(((Which * panels + i) * rows + item.r) * 64); };
     start_dots(scores[0], held(0), item.streamed[Which]);
     if constexpr (panels == 2) start_dots<true>(scores[0], held(1), item.streamed[Which].down(job_rows * step));
   }
 
-  // For each item, begin(item) starts the products that give its scores. Once they are done,
-  // finish(item, scores_are_used) uses them and starts more.
-  template <class Begin, class Weigh, class End, class AddsNothing>
-  OPKIT_INLINE void run(Begin begin, Weigh weigh, End end, AddsNothing adds_nothing) {
+  // Takes the rows of each stage `together` at a time. begin(item) starts the products that give an item's scores,
+  // weigh(items) uses those of items(0) to items(together - 1), and end(item) starts the products that add them up.
+  template <class Begin, class Weigh, class End> OPKIT_INLINE void run(Begin begin, Weigh weigh, End end) {
     S& shared = S::get();
     auto& held_ring = shared.held_rings[group()];
     const int streamed = S::streamed_tokens(p_);
@@ -157,69 +139,43 @@ template <class S, class P> class Stream {
       for (int token = 0; token < streamed; token += step, ++turn_) shared.ring.wait(turn_), release(shared.ring, turn_);
       return;
     }
-    load_held_rows();
-    if (all_in_registers) release(held_ring, held_turn_);
 
-    Scores bias;
-    unsigned kept[rows] = {};
-    const auto item = [&](unsigned turn, int token, int r) {
-      const unsigned at = shared.ring.stage(turn), row = group() / token_groups * rows;
-      const Tile a = origin().down(held_rows + at * stage_rows + row * step).down(r * step);
-      return Item{r, token, {a, a.down(panels * job_rows * step)}, shared.values[at][row + r], kept[r], bias};
-    };
-    const auto start = [&](const Item& next) { fence_registers(), begin(next), commit_products(); };
-    if constexpr (variant::early) shared.ring.wait(turn_), start(item(turn_, 0, 0)), wait_for_products();
 #pragma unroll 1
     for (int token = 0; token < streamed; token += step, ++turn_) {
-      if constexpr (!variant::early) shared.ring.wait(turn_), start(item(turn_, token, 0));
+      const unsigned at = shared.ring.stage(turn_), row = group() / token_groups * rows;
+      Scores bias;
+      unsigned kept[rows] = {};
+      const auto item = [&](int r) {
+        const Tile a = origin().down(held_rows + at * stage_rows + row * step).down(r * step);
+        return Item{r, token, {a, a.down(panels * job_rows * step)}, shared.values[at][row + r], kept[r], bias};
+      };
+      const auto start = [&](int first, auto products) {
+        fence_registers();
+#pragma unroll
+        for (int i = 0; i < together; ++i) products(item(first + i));
+        commit_products();
+      };
+      shared.ring.wait(turn_), start(0, begin);
       load_bias(bias, streamed - token);
 #pragma unroll
-      for (int r = 0; r < (P::may_mask && !S::holds_keys ? rows : 0); ++r)
-        kept[r] = __float_as_uint(*item(turn_, token, r).values);
-      if constexpr (P::may_mask && variant::experiment == 3) {
-        if (adds_nothing([&](int r) { return item(turn_, token, r); })) {
-          wait_for_products();
-          if (token > 0) release(shared.ring, turn_ - 1);
-          continue;
-        }
-      }
+      for (int r = 0; r < (P::may_mask && !S::holds_keys ? rows : 0); ++r) kept[r] = __float_as_uint(*item(r).values);
 #pragma unroll
-      for (int r = 0; r < rows; ++r) {
-        const Item current = item(turn_, token, r);
-        if constexpr (variant::early == 1) {
-          weigh(current, [&] {
-            const unsigned next = turn_ + (r == rows - 1 && token + step < streamed);
-            if (r == rows - 1) shared.ring.wait(next);
-            fence_registers();
-            begin(item(next, token, (r + 1) % rows));
-            end(item(turn_ - (r == 0 && token > 0), token, (r + rows - 1) % rows));
-            commit_products();
-          });
-          wait_for_products();
-          if (r == 0 && token > 0) release(shared.ring, turn_ - 1);
-        } else {
-          if (r > 0) start(current);
-          wait_for_products();
-          if (r == 0 && token > 0) release(shared.ring, turn_ - 1);
-          weigh(current, [] {});
-          fence_registers(), end(current), commit_products();
-        }
+      for (int first = 0; first < rows; first += together) {
+        if (first > 0) start(first, begin);
+        wait_for_products();
+        if (first == 0 && token > 0) release(shared.ring, turn_ - 1);
+        weigh([&](int i) { return item(first + i); });
+        start(first, end);
       }
     }
-    if constexpr (variant::early == 1) fence_registers(), end(item(turn_ - 1, 0, rows - 1)), commit_products();
     wait_for_products();
-    release(shared.ring, turn_ - 1);
-    if (!all_in_registers) release(held_ring, held_turn_);
-    ++held_turn_;
+    release(shared.ring, turn_ - 1), release(held_ring, held_turn_++);
   }
 
  private:
-  static constexpr bool all_in_registers = variant::held_in_registers == S::held_count;
-
   const P& p_;
   unsigned warp_, turn_ = 0, held_turn_ = 0;
   Job job_;
-  unsigned held_[S::held_count * panels][rows][panel / 16][4];
 
   OPKIT_INLINE unsigned group() const { return warp_ / 4; }
   OPKIT_INLINE int held_row() const {
@@ -256,16 +212,6 @@ template <class S, class P> class Stream {
     }
     each(bias, [&](Real& b, int, int n, int i) { b = widen_pair<T>(pairs[n / 2][n % 2 * 2 + i / 2], i % 2); });
     if (left < step) replace_columns(bias, low_bits(left), -infinity<Real>());
-  }
-
-  OPKIT_INLINE void load_held_rows() {
-    const unsigned row = warp_ % 4 * 16 + lane_index() % 16;
-#pragma unroll
-    for (int tile = 0; tile < variant::held_in_registers * panels * rows; ++tile)
-#pragma unroll
-      for (int k = 0; k < panel / 16; ++k)
-        load_matrices(held_[tile / rows][tile % rows][k],
-                      dynamic_shared<T>() + (held_row() + tile * 64) * panel + swizzled<panel>(row, 16 * k + lane_index() / 16 * 8));
   }
 };
 
