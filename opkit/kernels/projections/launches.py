@@ -14,10 +14,9 @@ FUSED_WIDTHS = 64, 128, 256
 TILE = 64  # a warpgroup's tokens, and the channels of a piece of the weights
 SPARE_COLUMNS = 8  # after the sums for a weight's gradient. The first is for its bias's.
 ROWS = {"rows": int64, "width": int32}
+MOST_FUSED_TOKENS = 2**30  # the fused kernels count them in 32 bits
 
-_MOST_FUSED_TOKENS = 2**30  # those kernels count them in 32 bits
 _SLOTS = 5
-TUNE: Any = {"bits": 0, "name": ""}
 _LINEAR = {"weight": any_view(2), "grad_weight": any_view(2), "grad_bias": any_view(1)}
 GRADIENT_KERNELS = {
     "projections_gradients": {
@@ -52,7 +51,7 @@ def tile_variant(
     """For kernels on <opkit/projections/tiles.cuh>. Those of an fp32 op multiply in bf16."""
     return Variant(
         tile_variant_name(width, hopper),
-        {"fused": True, "autocast": int(dtype == torch.float32), "width": width, "tune": TUNE["bits"], **constants},
+        {"fused": True, "autocast": int(dtype == torch.float32), "width": width, **constants},
         list(kernels),
         min_arch=90 if hopper else 80,
         exact_arch="90a" if hopper else None,
@@ -62,7 +61,7 @@ def tile_variant(
 
 
 def tile_variant_name(width: int, hopper: bool) -> str:
-    return f"{'hopper' if hopper else 'fused'}_c{width}{TUNE['name']}"
+    return f"{'hopper' if hopper else 'fused'}_c{width}"
 
 
 class Launches:
@@ -76,7 +75,7 @@ class Launches:
 
     def suits_tiles(self, width: int, hidden: int) -> bool:
         sixteen_bits = self.operand == (torch.float16 if self.gpu.dtype == torch.float16 else torch.bfloat16)
-        sizes = width in FUSED_WIDTHS and hidden % TILE == 0 and self.tokens <= _MOST_FUSED_TOKENS
+        sizes = width in FUSED_WIDTHS and hidden % TILE == 0 and self.tokens <= MOST_FUSED_TOKENS
         return sixteen_bits and sizes and self.gpu.limits.arch >= 80
 
     def tile_grid(self, slices: int, tokens_at_once: int) -> tuple[int, int]:

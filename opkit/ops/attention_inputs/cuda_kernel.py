@@ -87,9 +87,7 @@ class _Fused:
         self._launch(
             *(FORWARD, call.tile_grid(slices, groups * TILE), 128 * groups, *self._sizes, call.x),
             *(getattr(t, name) for name in (*PARTS, "eps", *_PARAMETERS)),
-            shared=216 * 1024
-            if launches.TUNE["bits"] & 16
-            else norm_bytes + ceil_div(self._pieces, slices) * with_biases,
+            shared=norm_bytes + ceil_div(self._pieces, slices) * with_biases,
         )
 
     def backward(self, carried: torch.Tensor | None) -> None:

@@ -28,21 +28,6 @@ template <class T> struct Parts {
   }
 };
 
-// The norm of one of a lane's two tokens.
-struct Normed {
-  const Packed<Storage, width>& x;
-  int half;
-  float shift = 0, scale = 1;
-
-  OPKIT_INLINE Normed(const Packed<Storage, width>& x, int half, float eps) : x(x), half(half) {
-    shift = mean_of<width>(*this);
-    if (sizeof(Storage) == 4) shift += mean_of<width>(*this);  // so a constant row gives 0, as one of 16 bits does anyway
-    scale = rsqrtf(mean_of<width>([&](int run, int k) { return (*this)(run, k) * (*this)(run, k); }) + eps);
-  }
-
-  OPKIT_INLINE float operator()(int run, int k) const { return (x(run, half, k) - shift) * scale; }
-};
-
 #define EACH_PART(name) q_##name, k_##name, v_##name, gate_##name, pair_##name
 #define EACH_PART_AS(Type, name) Type q_##name, Type k_##name, Type v_##name, Type gate_##name, Type pair_##name
 
@@ -74,39 +59,18 @@ OPKIT_KERNEL(attention_inputs_forward, group_size* variant::forward_groups, 1)
 
   for (; tokens.group_has_any(); tokens = tokens.next()) {
     const auto raw = tokens.load<width>(x, width);
-    const Normed normed[2] = {{raw, 0, eps}, {raw, 1, eps}};
-    Packed<Operand, width> y;
-    unrolled<width / 32>([&](int run) {
-      const auto weight = own_values(norm + 32 * run);
-      const auto bias = own_values(norm + width + 32 * run);
-      unrolled<2>([&](int half) { y.fill(run, half, [&](int i) { return normed[half](run, i) * weight[i] + bias[i]; }); });
-    });
+    const auto y = Norms(raw, eps).applied(raw, norm);
 #pragma unroll 1
     for (int piece = first; piece < end; ++piece) {
       Sums<64> sums;
       sums.start(y, WideTile<Operand>::at(dynamic_shared<Operand>()) + (piece - first) * (width / 64));
-      if (!(variant::tune & 1) && piece == max(first, end - 3)) tokens.next().prefetch<width>(x, width);  // earlier, stores would push it out
+      if (piece == max(first, end - 3)) tokens.next().prefetch<width>(x, width);  // earlier, stores would push it out
       const Pack<float, 8> bias[2] = {own_values(biases + 64 * (piece - first)), own_values(biases + 64 * (piece - first) + 32)};
       sums.finish();
       if (piece < parts.pieces()) {
         Packed<Operand, 64> result;
         unrolled<4>([&](int j) { result.fill(j / 2, j % 2, [&](int i) { return sums(j / 2, j % 2, i) + bias[j / 2][i]; }); });
-#if OPKIT_VARIANT_tune & 16
-        Operand* const staged = dynamic_shared<Operand>() + 76 * 1024 + threadIdx.x / 32 * 2048;
-        const int lane = threadIdx.x % 32, top = tokens.first - lane / 4;
-        if (piece % 2 == 0) { if (lane == 0) wait_for_stores(); __syncwarp(); }
-        unrolled<4>([&](int j) {
-          const int run = (j / 2) ^ (lane / 4 % 2);
-          const auto pack = lane / 4 % 2 ? result.runs[1 - j / 2][j % 2] : result.runs[j / 2][j % 2];
-          pack.store(staged + (lane / 4 + j % 2 * 8) * 128 + piece % 2 * 64 + 32 * run + lane_channel());
-        });
-        if (piece % 2) {
-          fence_for_stores(), __syncwarp();
-          if (lane == 0 && top < rows) store_bulk(parts.at(piece - 1) + int64(top) * 128, staged, min(16, rows - top) * 256), commit_stores();
-        }
-#else
         tokens.store(result, parts.at(piece), hidden);
-#endif
       } else {
         unrolled<16>([&](int j) {
           const int half = j / 8, i = j % 8, column = lane_channel() + i;
@@ -116,9 +80,6 @@ OPKIT_KERNEL(attention_inputs_forward, group_size* variant::forward_groups, 1)
       }
     }
   }
-#if OPKIT_VARIANT_tune & 16
-  wait_for_stores();
-#endif
 }
 
 // For backward, with the norm's weight folded in. A block has one output channel.
@@ -181,7 +142,7 @@ OPKIT_KERNEL(attention_inputs_backward, backward_threads, 1)
   const Parts<const Operand> grads{q, k, v, gate, hidden};
   const unsigned count = grads.pieces() + (pairs > 0);
 #if OPKIT_VARIANT_stages
-  const unsigned tiles = ((rows - 1) / (64 * variant::backward_groups) - blockIdx.y) / gridDim.y + 1;
+  const unsigned tiles = Tokens::of_group(rows, variant::backward_groups).rounds();
   Stream::run({weights, count, count * tiles}, [&](Stream& pieces) {
 #else
   OwnPieces pieces(weights, count, streamed);
@@ -193,7 +154,7 @@ OPKIT_KERNEL(attention_inputs_backward, backward_threads, 1)
 #pragma unroll 1
     for (int first = 0; first < grads.pieces(); first += 4) {
       const bool last = first + 4 == grads.pieces();
-      if (last && !(variant::tune & 1)) {
+      if (last) {
         tokens.prefetch<width>(x, width);
         if (carried) tokens.prefetch<width>(carried, width);
         if (pairs > 0 && tokens.has(threadIdx.x % 2)) prefetch(&pair(tokens.first + threadIdx.x % 2 * 8, 0));
@@ -219,7 +180,8 @@ OPKIT_KERNEL(attention_inputs_backward, backward_threads, 1)
     unrolled<2>([&](int half) {
       Packed<Storage, width> raw, result;
       raw.load(half, tokens.row(x, width, half), tokens.has(half));
-      const Normed normed(raw, half, eps);
+      const Norm norm(raw, half, eps);
+      const auto normed = [&](int run, int i) { return norm(raw(run, half, i)); };
       if (normed_x) {
         Packed<Operand, width> rounded;
         unrolled<width / 32>([&](int run) { rounded.fill(run, half, [&](int i) { return normed(run, i); }); });
@@ -231,7 +193,7 @@ OPKIT_KERNEL(attention_inputs_backward, backward_threads, 1)
       result.load(half, tokens.row(carried, width, half), carried && tokens.has(half));
       unrolled<width / 32>([&](int run) {
         result.fill(run, half, [&](int i) {
-          return normed.scale * (scaled(run, i) - mean - normed(run, i) * along) + result(run, half, i);
+          return norm.scale * (scaled(run, i) - mean - normed(run, i) * along) + result(run, half, i);
         });
       });
       if (grad_x && tokens.has(half)) result.store(half, tokens.row(grad_x, width, half));

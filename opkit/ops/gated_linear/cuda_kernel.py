@@ -57,7 +57,7 @@ class _Call(launches.Launches):
         return bits
 
     def _forward_bytes(self, width: int) -> int:
-        return width * (4 * self.hidden + 16) if launches.TUNE["bits"] & 8 else width * (2 * self.hidden + 4)
+        return width * (2 * self.hidden + 4)
 
     def _pass(self, symbol: str, width: int, grid: Any, groups: int, shared: int, *others: Any) -> None:
         arguments = self.t.weight, self.tokens, self.hidden, *self.dropout, *self.factors, *others

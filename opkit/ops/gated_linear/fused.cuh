@@ -27,71 +27,6 @@ template <int Width> struct Kept {
   }
 };
 
-#if OPKIT_VARIANT_tune & 8
-// The norm of one of a lane's two tokens.
-struct Normed {
-  const Packed<Storage, width>& x;
-  int half;
-  float shift = 0, scale = 1;
-
-  OPKIT_INLINE Normed(const Packed<Storage, width>& x, int half, float eps) : x(x), half(half) {
-    shift = mean_of<width>(*this);
-    if (sizeof(Storage) == 4) shift += mean_of<width>(*this);  // so a constant row gives 0, as one of 16 bits does anyway
-    scale = rsqrtf(mean_of<width>([&](int run, int k) { return (*this)(run, k) * (*this)(run, k); }) + eps);
-  }
-
-  OPKIT_INLINE float operator()(int run, int k) const { return (x(run, half, k) - shift) * scale; }
-};
-
-
-OPKIT_KERNEL(gated_linear_forward, group_size* variant::forward_groups, 1)
-(AnyView<2> weight, int rows, int hidden, const unsigned char* bits, int64 inner, int64 span, float scale,
- const Operand* gate, const Operand* values, AnyView<1> bias, const Storage* x, Storage* out) {
-  Tokens tokens = Tokens::of_group(rows, variant::forward_groups);
-  tokens.prefetch<width>(x, width), tokens.prefetch<width>(values, width);
-  float* const vectors = dynamic_shared<float>() + width * width;
-  for (int c = threadIdx.x; c < 4 * width; c += blockDim.x) vectors[c] = value_or(bias, c % width, 0.5f);
-#pragma unroll 1
-  for (int piece = threadIdx.x / group_size; piece < width / 32; piece += variant::forward_groups)
-    arrange<width>(dynamic_shared<Operand>() + piece * 64 * width, weight, 64 * piece % width, 0, width);
-  fence_shared(), __syncthreads();
-  const auto weights = WideTile<Operand>::at(dynamic_shared<Operand>());
-  for (; tokens.group_has_any(); tokens = tokens.next()) {
-    auto raw = tokens.load<width>(x, width);
-    auto gated = tokens.load<width>(values, width);
-    const Normed normed[2] = {{raw, 0, 1e-5f}, {raw, 1, 1e-5f}};
-    Packed<Operand, width> y;
-    unrolled<width / 32>([&](int run) {
-      const auto weight = own_values(vectors + 32 * run), bias = own_values(vectors + width + 32 * run);
-      unrolled<2>([&](int half) { y.fill(run, half, [&](int i) { return normed[half](run, i) * weight[i] + bias[i]; }); });
-    });
-    unrolled<width / 64>([&](int piece) {
-      Sums<64> logits;
-      logits.start(y, weights + piece * (width / 64));
-      if (piece == 0 && !(variant::tune & 1)) tokens.next().prefetch<width>(x, width), tokens.next().prefetch<width>(values, width);
-      logits.finish();
-      unrolled<2>([&](int own) {
-        const int run = 2 * piece + own;
-        const auto bias = own_values(vectors + 2 * width + 32 * run);
-        unrolled<2>([&](int half) {
-          gated.fill(run, half, [&](int i) { return opened(round_to<Operand>(logits(own, half, i) + bias[i])) * gated(run, half, i); });
-        });
-      });
-    });
-    unrolled<width / 64>([&](int piece) {
-      Sums<64> sums;
-      sums.start(gated, weights + (width / 64 + piece) * (width / 64));
-      auto result = tokens.load<64>(x + 64 * piece, width);
-      sums.finish();
-      unrolled<2>([&](int run) {
-        const auto bias = own_values(vectors + 3 * width + 64 * piece + 32 * run);
-        unrolled<2>([&](int half) { result.fill(run, half, [&](int i) { return sums(run, half, i) + bias[i] + result(run, half, i); }); });
-      });
-      tokens.store(result, out + 64 * piece, width);
-    });
-  }
-}
-#else
 // A slice is `width` of the output channels.
 OPKIT_KERNEL(gated_linear_forward, group_size* variant::forward_groups, 1)
 (AnyView<2> weight, int rows, int hidden, const unsigned char* bits, int64 inner, int64 span, float scale,
@@ -119,7 +54,7 @@ OPKIT_KERNEL(gated_linear_forward, group_size* variant::forward_groups, 1)
       const Tokens later = last ? tokens.next() : tokens;
       const int column = last ? 0 : h + 64;
       own_gate = later.load<64>(gate + column, hidden), own_values = later.load<64>(values + column, hidden);
-      if (!(variant::tune & 1) && residual && h == max(hidden - 128, 0)) tokens.prefetch<width>(residual + first, channels);
+      if (residual && h == max(hidden - 128, 0)) tokens.prefetch<width>(residual + first, channels);
       sums.start(gated, WideTile<Operand>::at(dynamic_shared<Operand>() + h * width), true), sums.finish();
     }
     constexpr int step = width == 64 || sizeof(Storage) == 4 ? 64 : 128;  // as many as the registers hold
@@ -141,7 +76,6 @@ OPKIT_KERNEL(gated_linear_forward, group_size* variant::forward_groups, 1)
   }
 }
 
-#endif
 // As OuterSums takes it.
 template <int Width> OPKIT_INLINE void stage(const Packed<Operand, Width>& values, Operand* chunks) {
   unrolled<Width / 16>([&](int j) {
@@ -189,7 +123,7 @@ OPKIT_KERNEL(gated_linear_backward, group_size* variant::backward_groups, 1)
       of_gated.start<true>(grad, WideTile<Operand>::at(dynamic_shared<Operand>()) + step / 64 * part, part > 0);
       of_gated.finish();
     });
-    if (!(variant::tune & 1)) fetch(tokens.next());
+    fetch(tokens.next());
 
     Packed<Operand, 64> gated, of_gate, of_values;
     unrolled<4>([&](int j) {

@@ -1,13 +1,12 @@
 // The hidden activation and its gradients. ReLU ignores `gate`.
 #pragma once
 
-#include <opkit/custom.cuh>
+#include <opkit/projections/operand.cuh>
 
 namespace transition {
 
 using namespace opkit;
-using config::Real;
-using config::Storage;
+using namespace opkit::projections;
 
 struct Activation {
   bool gated;
@@ -17,9 +16,5 @@ struct Activation {
   OPKIT_INLINE Real up_slope() const { return gated ? gate * sigmoid_of_gate : Real(up > 0); }
   OPKIT_INLINE Real gate_slope() const { return sigmoid_of_gate * (1 + gate * (1 - sigmoid_of_gate)) * up; }
 };
-
-OPKIT_INLINE Real value_or(const AnyView<1>& vector, int index, Real absent) {
-  return vector ? vector.load(index) : absent;
-}
 
 }  // namespace transition

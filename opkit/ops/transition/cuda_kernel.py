@@ -9,6 +9,7 @@ from torch import Tensor
 from opkit.core import ceil_div
 from opkit.core.custom import Call, Gpu, Variant, any_view, int32, int64, pointer, real, view
 from opkit.kernels.products import operand_dtype, unrounded_mm
+from opkit.kernels.projections.launches import TILE
 
 from . import fused
 
@@ -17,7 +18,7 @@ MOST_HIDDEN_VALUES = 2**26  # that exist at once
 THREADS = 256
 
 _SIZES = {"rows": int64, "width": int32}
-_X, _BIAS = {"x": view(2), "weight": any_view(1)}, {"bias": any_view(1)}
+_X, _BIAS = {"x": pointer, "weight": any_view(1)}, {"bias": any_view(1)}
 _ACTIVATED = {"projected": view(2, "real"), **_BIAS, "activations": any_view(2), "gated": int32}
 _STAGED = {
     "transition_normalize": {**_SIZES, **_X, **_BIAS, "y": any_view(2), "eps": real},
@@ -32,7 +33,7 @@ KERNELS = _STAGED | fused.KERNELS
 
 
 def variants(dtype: torch.dtype) -> list[Variant]:
-    return [Variant("staged", {"fused": False}, list(_STAGED)), *fused.variants(dtype)]
+    return [Variant("staged", {"fused": False, "autocast": 0}, list(_STAGED)), *fused.variants(dtype)]
 
 
 def _in_packs(gpu: Gpu, rows: Tensor, dtype: torch.dtype) -> Tensor:
@@ -75,7 +76,7 @@ def forward(gpu: Gpu, t: Call) -> None:
         return fused.Fused(gpu, t, form, backward=False).launch(FORWARD, *arguments)
     staged, out_weight = _Staged(gpu, t, operand), t.out_weight.to(operand)
     for part in _parts(t):
-        rows = x[part]
+        rows = x[part].contiguous()
         hidden = gpu.scratch((len(rows), t.sizes.H), operand)
         staged.activate("activate", staged.normalized(rows), hidden)
         product = unrounded_mm(hidden, out_weight.T)
@@ -114,7 +115,7 @@ class _Totals:
 
 def _fused_backward(gpu: Gpu, t: Call, form: fused.Form, operand: torch.dtype, totals: _Totals) -> None:
     arranged, (x, grad_out) = fused.Fused(gpu, t, form, backward=True), map(t.folded, ("x", "grad_out"))
-    warps = 4 * fused.BACKWARD_GROUPS * min(ceil_div(t.sizes.batch, fused.TILE), gpu.limits.multiprocessors)
+    warps = 4 * fused.BACKWARD_GROUPS * min(ceil_div(t.sizes.batch, TILE), gpu.limits.multiprocessors)
     norm_sums = gpu.scratch((warps, 2, t.sizes.C), torch.float32).zero_()
     wanted = t.folded("grad_x")
     grad_x = wanted if wanted is None or wanted.is_contiguous() else gpu.scratch(wanted.shape, gpu.dtype)
@@ -140,7 +141,8 @@ def _fused_backward(gpu: Gpu, t: Call, form: fused.Form, operand: torch.dtype, t
 def _staged_backward(gpu: Gpu, t: Call, operand: torch.dtype, totals: _Totals) -> None:
     staged, (x, grad_out, grad_x) = _Staged(gpu, t, operand), map(t.folded, ("x", "grad_out", "grad_x"))
     for part in _parts(t):
-        y, grad = staged.normalized(x[part]), _in_packs(gpu, grad_out[part], operand)
+        rows = x[part].contiguous()
+        y, grad = staged.normalized(rows), _in_packs(gpu, grad_out[part], operand)
         hidden, grad_projected = (gpu.scratch((len(y), width), operand) for width in (t.sizes.H, len(staged.weights)))
         staged.activate("activate_backward", y, hidden, unrounded_mm(grad, t.out_weight.to(operand)), grad_projected)
         totals.add_products(gpu, y, grad, hidden, grad_projected)
@@ -148,7 +150,7 @@ def _staged_backward(gpu: Gpu, t: Call, operand: torch.dtype, totals: _Totals) -
             grad_y = unrounded_mm(grad_projected, staged.weights)
             totals.add("norm_bias", grad_y.sum(0))
             ends = grad_out[part] if t.residual else None, None if grad_x is None else grad_x[part]
-            staged.by_rows("normalize_backward", y.shape, x[part], t.norm_weight, grad_y, *ends, t.eps)
+            staged.by_rows("normalize_backward", y.shape, rows, t.norm_weight, grad_y, *ends, t.eps)
             totals.add("norm_weight", grad_y.sum(0))
 
 
@@ -160,4 +162,4 @@ def backward(gpu: Gpu, t: Call) -> None:
         _staged_backward(gpu, t, operand, totals)
     if totals.wants("out_bias"):
         totals.add("out_bias", t.folded("grad_out").sum(0, dtype=gpu.real))
-    totals.store(fused.TILE // 2 if form else t.sizes.H)
+    totals.store(TILE // 2 if form else t.sizes.H)

@@ -5,46 +5,20 @@
 // each with 32 rows of up_weight and then the 32 of gate_weight that belong to them.
 #pragma once
 
-#include <opkit/fragments.cuh>
+#include <opkit/projections/tiles.cuh>
 #include <opkit/weight_stream.cuh>
 
 #include "activation.cuh"
 
 namespace transition {
 
-using namespace opkit::fragments;
 using variant::gated;
 using variant::width;
-
-using Operand = select_type<same_type<Storage, half>, half, bfloat16>;
 
 constexpr int pieces_of_64 = 2 + gated, piece_size = 64 * width;
 template <int Groups> using Stream = WeightStream<Operand, piece_size, variant::stages, Groups>;
 using ForwardStream = Stream<variant::groups>;
 enum Vector { norm_weight_at = 0, norm_bias_at = width, out_bias_at = 2 * width, up_bias_at = 3 * width };
-
-OPKIT_INLINE Pack<float, 8> own_values(const float* vectors, int first) {
-  return Pack<float, 8>::load(vectors + first + lane_channel());
-}
-
-// A lane's two tokens.
-struct Tokens {
-  int64 first, rows;
-
-  OPKIT_INLINE bool has(int half) const { return first + 8 * half < rows; }
-
-  template <int Width, class T> OPKIT_INLINE Packed<T, Width> load(const T* matrix, int pitch, int column = 0) const {
-    Packed<T, Width> values;
-    unrolled<2>([&](int half) { values.load(half, matrix + (first + 8 * half) * pitch + column, has(half)); });
-    return values;
-  }
-
-  template <class T, int Width> OPKIT_INLINE void store(const Packed<T, Width>& values, T* matrix, int pitch) const {
-    unrolled<2>([&](int half) {
-      if (has(half)) values.store(half, matrix + (first + 8 * half) * pitch);
-    });
-  }
-};
 
 // 32 channels, from `value(half, k)`.
 template <class T, class Value> OPKIT_INLINE Packed<T, 32> run_of(Value value) {
@@ -55,12 +29,10 @@ template <class T, class Value> OPKIT_INLINE Packed<T, 32> run_of(Value value) {
 
 // Calls `work(stream, tokens)` for each of the block's tiles.
 template <int Groups, class Work>
-OPKIT_INLINE void each_tile(const Operand* weights, int64 rows, int hidden, Work work) {
-  const unsigned tiles = (rows - 1) / (64 * Groups) + 1, own = (tiles - 1 - blockIdx.x) / gridDim.x + 1;
+OPKIT_INLINE void each_tile(const Operand* weights, int rows, int hidden, Work work) {
   const unsigned pieces = hidden / 64 * pieces_of_64;
-  Stream<Groups>::run({weights, pieces, own * pieces}, [&](Stream<Groups>& stream) {
-    for (unsigned tile = blockIdx.x; tile < tiles; tile += gridDim.x)
-      work(stream, Tokens{(int64(tile) * Groups + group_index()) * 64 + lane_token(0), rows});
+  Stream<Groups>::run({weights, pieces, Tokens::of_group(rows, Groups).rounds() * pieces}, [&](Stream<Groups>& stream) {
+    for (Tokens tokens = Tokens::of_group(rows, Groups); tokens.block_has_any(); tokens = tokens.next()) work(stream, tokens);
   });
 }
 
@@ -77,41 +49,13 @@ struct Projected {
   const float* up_bias;
 
   OPKIT_INLINE explicit Projected(const float* up_bias) : up_bias(up_bias) {}
-  OPKIT_INLINE float up(int run, int half, int k) const { return both(run, half, k) + own_values(up_bias, 32 * run)[k]; }
+  OPKIT_INLINE float up(int run, int half, int k) const { return both(run, half, k) + own_values(up_bias + 32 * run)[k]; }
   OPKIT_INLINE float gate(int half, int k) const { return both(1, half, k); }
   OPKIT_INLINE Activation at(int run, int half, int k) const {
     // The result is rounded to 16 bits, which hides the error of the short form.
     return {gated, up(run, half, k), gate(half, k), fast_reciprocal(1 + fast_exp(-gate(half, k)))};
   }
 };
-
-// The means and the scales of a lane's two tokens.
-struct Norm {
-  float mean[2], scale[2];
-
-  OPKIT_INLINE Norm(const Packed<Storage, width>& x, float eps) {
-    unrolled<2>([&](int half) {
-      const float rough = mean_of<width>([&](int run, int k) { return x(run, half, k); });
-      mean[half] = rough + mean_of<width>([&](int run, int k) { return x(run, half, k) - rough; });
-      const auto centred = [&](int run, int k) { return x(run, half, k) - mean[half]; };
-      scale[half] = rsqrtf(mean_of<width>([&](int run, int k) { return centred(run, k) * centred(run, k); }) + eps);
-    });
-  }
-
-  OPKIT_INLINE float operator()(float value, int half) const { return (value - mean[half]) * scale[half]; }
-};
-
-OPKIT_INLINE Packed<Operand, width> normalized(const Packed<Storage, width>& x, Norm norm, const float* vectors) {
-  Packed<Operand, width> y;
-  unrolled<2>([&](int half) {
-    unrolled<width / 32>([&](int run) {
-      const auto weight = own_values(vectors, norm_weight_at + 32 * run);
-      const auto bias = own_values(vectors, norm_bias_at + 32 * run);
-      y.fill(run, half, [&](int k) { return norm(x(run, half, k), half) * weight[k] + bias[k]; });
-    });
-  });
-  return y;
-}
 
 // A thread has one hidden channel and one of x. Backward reads each 64's piece of out_weight first, and forward last.
 OPKIT_KERNEL(transition_arrange)
@@ -134,11 +78,11 @@ OPKIT_KERNEL(transition_arrange)
 }
 
 OPKIT_KERNEL(transition_forward, ForwardStream::threads, 1)
-(const Operand* weights, const float* vectors, int64 rows, int hidden, const Storage* x, Storage* out, float eps,
+(const Operand* weights, const float* vectors, int rows, int hidden, const Storage* x, Storage* out, float eps,
  int residual) {
   each_tile<variant::groups>(weights, rows, hidden, [&](ForwardStream& stream, Tokens tokens) {
     const auto own_x = tokens.load<width>(x, width);
-    const auto y = normalized(own_x, Norm(own_x, eps), vectors);
+    const auto y = Norms(own_x, eps).applied(own_x, vectors);
     Sums<width> total{};
     for (int first = 0; first < hidden; first += 64) {
       Packed<Operand, 64> activations;
@@ -152,8 +96,8 @@ OPKIT_KERNEL(transition_forward, ForwardStream::threads, 1)
       multiply(total, activations, stream.take(), true), stream.release();
     }
     unrolled<width / 32>([&](int run) {
-      const auto bias = own_values(vectors, out_bias_at + 32 * run);
-      const auto kept = residual ? tokens.load<32>(x, width, 32 * run) : Packed<Storage, 32>{};  // again, for registers
+      const auto bias = own_values(vectors + out_bias_at + 32 * run);
+      const auto kept = residual ? tokens.load<32>(x + 32 * run, width) : Packed<Storage, 32>{};  // again, for registers
       const auto value = [&](int half, int k) { return total(run, half, k) + bias[k] + kept(0, half, k); };
       tokens.store(run_of<Storage>(value), out + 32 * run, width);
     });

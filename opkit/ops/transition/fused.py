@@ -8,17 +8,15 @@ import torch
 from torch import Tensor
 
 from opkit.core import ceil_div
-from opkit.core.custom import Call, Gpu, Variant, any_view, float32, int32, int64, pointer, pointers
-
-WIDTHS = 64, 128, 256
-TILE = 64  # a warpgroup's tokens, and the hidden channels that it takes at once
+from opkit.core.custom import Call, Gpu, Variant, any_view, float32, int32, pointer, pointers
+from opkit.kernels.projections.launches import FUSED_WIDTHS, MOST_FUSED_TOKENS, TILE
 
 BACKWARD_GROUPS = 2
 WIDEST_IN_ONE_KERNEL = 128  # of backward
 
 _PARAMETERS = {name: any_view(1) for name in ("norm_weight", "norm_bias", "out_bias", "up_bias")}
 _PARAMETERS |= {name: any_view(2) for name in ("up_weight", "gate_weight", "out_weight")}
-_STREAMED = {**pointers("weights vectors"), "rows": int64, "hidden": int32}
+_STREAMED = {**pointers("weights vectors"), "rows": int32, "hidden": int32}
 _BACKWARD = {**_STREAMED, **pointers("x residual grad_x norm_sums grad_projected"), "eps": float32}
 KERNELS = {
     "transition_arrange": {**_PARAMETERS, **pointers("weights vectors"), "hidden": int32, "out_first": int32},
@@ -54,7 +52,8 @@ class Form:
     def variant(self, dtype: torch.dtype) -> Variant:
         return Variant(
             self.name,
-            {"fused": True, "groups": self.groups, "stages": self.stages, **vars(self)},
+            {"fused": True, "autocast": int(dtype == torch.float32)}
+            | {"groups": self.groups, "stages": self.stages, **vars(self)},
             list(KERNELS)[: 3 + (self.width > WIDEST_IN_ONE_KERNEL)],
             min_arch=90 if self.hopper else 80,
             exact_arch="90a" if self.hopper else None,
@@ -64,12 +63,13 @@ class Form:
 
 
 def variants(dtype: torch.dtype) -> list[Variant]:
-    forms = itertools.starmap(Form, itertools.product(WIDTHS, (True, False), (False, True)))
+    forms = itertools.starmap(Form, itertools.product(FUSED_WIDTHS, (True, False), (False, True)))
     return [] if dtype == torch.float64 else [form.variant(dtype) for form in forms]
 
 
 def form_for(gpu: Gpu, t: Call, operand: torch.dtype) -> Form | None:
-    if gpu.limits.arch < 80 or operand != _operand(gpu.dtype) or t.sizes.C not in WIDTHS or t.sizes.H % TILE:
+    sizes_fit = t.sizes.C in FUSED_WIDTHS and t.sizes.H % TILE == 0 and t.sizes.batch <= MOST_FUSED_TOKENS
+    if gpu.limits.arch < 80 or operand != _operand(gpu.dtype) or not sizes_fit:
         return None
     return Form(t.sizes.C, t.gate_weight is not None, gpu.limits.arch == 90)
 
@@ -90,7 +90,7 @@ class Fused:
         gpu, form, rows = self._gpu, self._form, len(first)
         gpu.launch(
             symbol,
-            min(ceil_div(rows, self._groups * TILE), gpu.limits.multiprocessors),
+            (1, min(ceil_div(rows, self._groups * TILE), gpu.limits.multiprocessors)),
             128 * (self._groups + form.hopper),
             *(*self._arranged, rows, self._hidden, first, *others),
             shared=form.stages * TILE * form.width * 2,

@@ -19,15 +19,15 @@ OPKIT_INLINE float over_tokens(float value) {
 }
 
 // Each warp has its own row of `norm_sums`, with the weight's sums and then the bias's, so their order is fixed.
-OPKIT_INLINE void norm_backward(const Sums<width>& grad_y, Tokens tokens, Norm norm, const float* vectors,
+OPKIT_INLINE void norm_backward(const Sums<width>& grad_y, Tokens tokens, Norms norms, const float* vectors,
                                 const Storage* x, const Storage* residual, Storage* grad_x, float* norm_sums) {
   // Beside grad_y the registers hold only a run of x, so both passes read it again.
   const auto each_run = [&](auto use) {
     unrolled<width / 32>([&](int run) {
-      const auto own_x = tokens.load<32>(x, width, 32 * run);
-      const auto weight = own_values(vectors, norm_weight_at + 32 * run);
+      const auto own_x = tokens.load<32>(x + 32 * run, width);
+      const auto weight = own_values(vectors + norm_weight_at + 32 * run);
       use(
-          run, [&](int half, int k) { return norm(own_x(0, half, k), half); },
+          run, [&](int half, int k) { return norms.of[half](own_x(0, half, k)); },
           [&](int half, int k) { return grad_y(run, half, k) * weight[k]; });
     });
   };
@@ -41,11 +41,11 @@ OPKIT_INLINE void norm_backward(const Sums<width>& grad_y, Tokens tokens, Norm n
     mean[half] = warp_sum<4>(mean[half]) / width, along[half] = warp_sum<4>(along[half]) / width;
   });
   __syncwarp();  // or the compiler keeps the first pass's values for the second
-  float* const sums = norm_sums + (blockIdx.x * backward_groups * 4 + warp_index()) * 2 * width;
+  float* const sums = norm_sums + (blockIdx.y * backward_groups * 4 + warp_index()) * 2 * width;
   each_run([&](int run, auto normed, auto scaled) {
-    const auto kept = residual ? tokens.load<32>(residual, width, 32 * run) : Packed<Storage, 32>{};
+    const auto kept = residual ? tokens.load<32>(residual + 32 * run, width) : Packed<Storage, 32>{};
     const auto value = [&](int half, int k) {
-      return norm.scale[half] * (scaled(half, k) - mean[half] - normed(half, k) * along[half]) + kept(0, half, k);
+      return norms.of[half].scale * (scaled(half, k) - mean[half] - normed(half, k) * along[half]) + kept(0, half, k);
     };
     if (grad_x) tokens.store(run_of<Storage>(value), grad_x + 32 * run, width);
     float of_weight = 0, of_bias = 0;  // of the 8 lanes that share 8 channels, each keeps one
@@ -60,14 +60,14 @@ OPKIT_INLINE void norm_backward(const Sums<width>& grad_y, Tokens tokens, Norm n
 }
 
 OPKIT_KERNEL(transition_hidden_backward, BackwardStream::threads, 1)
-(const Operand* weights, const float* vectors, int64 rows, int hidden, const Storage* x, const Storage* residual,
+(const Operand* weights, const float* vectors, int rows, int hidden, const Storage* x, const Storage* residual,
  Storage* grad_x, float* norm_sums, Operand* grad_projected, float eps, const Operand* grad, Operand* y,
  Operand* activations) {
   each_tile<backward_groups>(weights, rows, hidden, [&](BackwardStream& stream, Tokens tokens) {
     const auto own_grad = tokens.load<width>(grad, width);
     const auto own_x = tokens.load<width>(x, width);
-    const Norm norm(own_x, eps);
-    const auto own_y = normalized(own_x, norm, vectors);
+    const Norms norms(own_x, eps);
+    const auto own_y = norms.applied(own_x, vectors);
     tokens.store(own_y, y, width);
     Sums<width> grad_y{};
     for (int first = 0; first < hidden; first += 64) {
@@ -92,27 +92,27 @@ OPKIT_KERNEL(transition_hidden_backward, BackwardStream::threads, 1)
         stream.release();
       });
     }
-    if constexpr (in_one_kernel) norm_backward(grad_y, tokens, norm, vectors, x, residual, grad_x, norm_sums);
+    if constexpr (in_one_kernel) norm_backward(grad_y, tokens, norms, vectors, x, residual, grad_x, norm_sums);
   });
 }
 
 OPKIT_KERNEL(transition_norm_backward, BackwardStream::threads, 1)
-(const Operand* weights, const float* vectors, int64 rows, int hidden, const Storage* x, const Storage* residual,
+(const Operand* weights, const float* vectors, int rows, int hidden, const Storage* x, const Storage* residual,
  Storage* grad_x, float* norm_sums, const Operand* grad_projected, float eps) {
   if constexpr (!in_one_kernel) {
     each_tile<backward_groups>(weights, rows, hidden, [&](BackwardStream& stream, Tokens tokens) {
-      const Norm norm(tokens.load<width>(x, width), eps);
       const int pitch = (1 + gated) * hidden;
+      auto ahead = tokens.load<64>(grad_projected, pitch);
+      const Norms norms(tokens.load<width>(x, width), eps);
       Sums<width> grad_y{};
-      for (int first = 0; first < hidden; first += 64) {
-        const auto grads = tokens.load<64 * (1 + gated)>(grad_projected, pitch, (1 + gated) * first);
-        stream.take(), stream.release();  // out_weight's piece
-        unrolled<1 + gated>([&](int part) {
-          multiply<true>(grad_y, reinterpret_cast<const Packed<Operand, 64>*>(&grads)[part], stream.take(), true);
-          stream.release();
-        });
+      for (int first = 0; first < pitch; first += 64) {
+        const auto grads = ahead;
+        if (first + 64 < pitch) ahead = tokens.load<64>(grad_projected + first + 64, pitch);
+        if (first + 256 < pitch) tokens.prefetch<64>(grad_projected + first + 256, pitch);
+        if (first % (64 + 64 * gated) == 0) stream.take(), stream.release();  // out_weight's piece
+        multiply<true>(grad_y, grads, stream.take(), true), stream.release();
       }
-      norm_backward(grad_y, tokens, norm, vectors, x, residual, grad_x, norm_sums);
+      norm_backward(grad_y, tokens, norms, vectors, x, residual, grad_x, norm_sums);
     });
   }
 }

@@ -2,48 +2,19 @@
 // Behind a plain pointer, rows are contiguous.
 #pragma once
 
+#include <opkit/projections/rows.cuh>
+
 #include "activation.cuh"
 
 namespace transition {
 
-struct Row {
-  int64 index;
-  int width;
-
-  OPKIT_INLINE explicit Row(int width)
-      : index((int64(blockIdx.x) * blockDim.x + threadIdx.x) / warp_size), width(width) {}
-
-  template <class Step> OPKIT_INLINE void each(Step step) const {
-    for (int column = threadIdx.x % warp_size; column < width; column += warp_size) step(column);
-  }
-
-  template <class Term> OPKIT_INLINE Real mean(Term term) const {
-    Real total = 0;
-    each([&](int column) { total += term(column); });
-    return warp_sum(total) / width;
-  }
-};
-
-struct Normed {
-  View<const Storage, 2> x;
-  int64 index;
-  Real mean, scale = 1;
-
-  OPKIT_INLINE Normed(const View<const Storage, 2>& x, Row row, Real eps) : x(x), index(row.index), mean(0) {
-    mean = row.mean(*this);
-    mean += row.mean(*this);  // takes out the rounding error, so a constant row gives 0
-    scale = rsqrt(row.mean([&](int column) { return (*this)(column) * (*this)(column); }) + eps);
-  }
-
-  OPKIT_INLINE Real operator()(int column) const { return (x.load(index, column) - mean) * scale; }
-};
-
 OPKIT_KERNEL(transition_normalize)
-(int64 rows, int width, View<const Storage, 2> x, AnyView<1> weight, AnyView<1> bias, AnyView<2> y, Real eps) {
+(int64 rows, int width, const Storage* x, AnyView<1> weight, AnyView<1> bias, AnyView<2> y, Real eps) {
   const Row row(width);
   if (row.index >= rows) return;
-  const Normed normed(x, row, eps);
-  row.each([&](int c) { y.store(normed(c) * value_or(weight, c, 1) + value_or(bias, c, 0), row.index, c); });
+  const NormedRow normed(x, row, eps);
+  row.each([&](int c) { return normed(c) * value_or(weight, c, 1) + value_or(bias, c, 0); },
+           [&](int c, Real value) { y.store(value, row.index, c); });
 }
 
 // Stores each activation, and then calls `use(row, column, activation)`.
@@ -52,9 +23,11 @@ OPKIT_INLINE void activate(int64 rows, int hidden, const View<const Real, 2>& pr
                            const AnyView<2>& activations, bool gated, Use use) {
   const Row row(hidden);
   if (row.index >= rows) return;
-  row.each([&](int h) {
+  const auto read = [&](int h) {
     const Real up = projected(row.index, h) + value_or(bias, h, 0), gate = gated ? projected(row.index, hidden + h) : 0;
-    const Activation activation{gated, up, gate, sigmoid(gate)};
+    return Activation{gated, up, gate, sigmoid(gate)};
+  };
+  row.each(read, [&](int h, Activation activation) {
     activations.store(activation.value(), row.index, h);
     use(row.index, h, activation);
   });
@@ -79,27 +52,27 @@ OPKIT_KERNEL(transition_finish)
 (int64 rows, int width, const Real* product, AnyView<1> bias, View<const Storage, 2> residual, View<Storage, 2> out) {
   const Row row(width);
   if (row.index >= rows) return;
-  row.each([&](int c) {
-    const Real kept = residual ? residual.load(row.index, c) : 0;
-    out.store(product[row.index * width + c] + value_or(bias, c, 0) + kept, row.index, c);
-  });
+  const auto kept = [&](int c) { return residual ? residual.load(row.index, c) : 0; };
+  row.each([&](int c) { return product[row.index * width + c] + value_or(bias, c, 0) + kept(c); },
+           [&](int c, Real value) { out.store(value, row.index, c); });
 }
 
 // It leaves the terms of the weight's gradient in `grad_y`.
 OPKIT_KERNEL(transition_normalize_backward)
-(int64 rows, int width, View<const Storage, 2> x, AnyView<1> weight, Real* grad_y, View<const Storage, 2> residual,
+(int64 rows, int width, const Storage* x, AnyView<1> weight, Real* grad_y, View<const Storage, 2> residual,
  View<Storage, 2> grad_x, Real eps) {
   const Row row(width);
   if (row.index >= rows) return;
-  const Normed normed(x, row, eps);
+  const NormedRow normed(x, row, eps);
   Real* const own = grad_y + row.index * width;
   const auto scaled = [&](int c) { return own[c] * value_or(weight, c, 1); };
   const Real mean = row.mean(scaled), along = row.mean([&](int c) { return scaled(c) * normed(c); });
-  row.each([&](int c) {
-    const Real kept = residual ? residual.load(row.index, c) : 0;
-    if (grad_x) grad_x.store(normed.scale * (scaled(c) - mean - normed(c) * along) + kept, row.index, c);
-    own[c] *= normed(c);
-  });
+  const auto kept = [&](int c) { return residual ? residual.load(row.index, c) : 0; };
+  row.each([&](int c) { return normed.scale * (scaled(c) - mean - normed(c) * along) + kept(c); },
+           [&](int c, Real value) {
+             if (grad_x) grad_x.store(value, row.index, c);
+             own[c] *= normed(c);
+           });
 }
 
 }  // namespace transition

@@ -5,19 +5,6 @@
 
 namespace opkit::projections {
 
-struct NormedRow {
-  const Storage* x;
-  Real mean = 0, scale = 1;
-
-  OPKIT_INLINE NormedRow(const Storage* rows, Row row, Real eps) : x(rows + row.index * row.width) {
-    mean = row.mean(*this);
-    mean += row.mean(*this);  // takes out the rounding error, so a constant row gives 0
-    scale = rsqrt(row.mean([&](int column) { return (*this)(column) * (*this)(column); }) + eps);
-  }
-
-  OPKIT_INLINE Real operator()(int column) const { return (widen(x[column]) - mean) * scale; }
-};
-
 OPKIT_KERNEL(projections_normalize)
 (int64 rows, int width, const Storage* x, const Real* weight, const Real* bias, Operand* y, Real eps) {
   const Row row(width);

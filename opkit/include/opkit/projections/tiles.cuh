@@ -20,6 +20,9 @@ struct Tokens {
   }
   OPKIT_INLINE Tokens next() const { return {int(first + gridDim.y * groups * 64), rows, groups}; }
 
+  // How many tiles the block's first warpgroup takes. No other takes more.
+  OPKIT_INLINE unsigned rounds() const { return ((rows - 1) / (64 * groups) - blockIdx.y) / gridDim.y + 1; }
+
   OPKIT_INLINE bool has(int half) const { return first + 8 * half < rows; }
   OPKIT_INLINE bool group_has_any() const { return first - lane_token(0) < rows; }
   OPKIT_INLINE bool block_has_any() const { return first - lane_token(0) - int(threadIdx.x / group_size * 64) < rows; }
@@ -30,35 +33,12 @@ struct Tokens {
 
   template <int Width, class T> OPKIT_INLINE Packed<T, Width> load(const T* matrix, int pitch) const {
     Packed<T, Width> values;
-    if constexpr (variant::tune & 2 && sizeof(T) == 2) {
-      unrolled<Width / 16>([&](int j) {
-        auto& pack = values.runs[j % (Width / 32)][j / (Width / 32)];
-        pack = {};
-        if (has(j / (Width / 32)))
-          asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3]) : "l"(row(matrix, pitch, j / (Width / 32)) + 32 * (j % (Width / 32)) + lane_channel()));
-      });
-    } else
     unrolled<2>([&](int half) { values.load(half, row(matrix, pitch, half), has(half)); });
     return values;
   }
 
   template <class T, int Width> OPKIT_INLINE void store(const Packed<T, Width>& values, T* matrix, int pitch) const {
     unrolled<2>([&](int half) {
-      if constexpr (variant::tune & 4 && sizeof(T) == 2) {
-        // Whole lines: neighbouring tokens' lanes swap a run.
-        const bool odd = threadIdx.x & 4;
-        unrolled<Width / 64>([&](int n) {
-          Pack<T, 8> a = values.runs[2 * n][half], b = values.runs[2 * n + 1][half];
-          unrolled<4>([&](int w) {
-            const unsigned got = __shfl_xor_sync(~0u, odd ? a.words[w] : b.words[w], 4);
-            a.words[w] = odd ? got : a.words[w], b.words[w] = odd ? b.words[w] : got;
-          });
-          const int even = first + 8 * half - odd;
-          T* const at = matrix + int64(even) * pitch + 64 * n + 32 * odd + lane_channel();
-          if (even < rows) a.store_global(at);
-          if (even + 1 < rows) b.store_global(at + pitch);
-        });
-      } else
       if (has(half)) values.store(half, row(matrix, pitch, half));
     });
   }
@@ -75,6 +55,38 @@ struct Tokens {
 
 // A lane's 8 values of the run that starts at `vector`.
 OPKIT_INLINE Pack<float, 8> own_values(const float* vector) { return Pack<float, 8>::load(vector + lane_channel()); }
+
+// The norm of one of a lane's two tokens.
+struct Norm {
+  float mean = 0, scale = 1;
+
+  template <class T, int Width> OPKIT_INLINE Norm(const Packed<T, Width>& x, int half, float eps) {
+    const auto centred = [&](int run, int k) { return x(run, half, k) - mean; };
+    mean = mean_of<Width>(centred);
+    if (sizeof(T) == 4) mean += mean_of<Width>(centred);  // so a constant row gives 0, as one of 16 bits does anyway
+    scale = rsqrtf(mean_of<Width>([&](int run, int k) { return centred(run, k) * centred(run, k); }) + eps);
+  }
+
+  OPKIT_INLINE float operator()(float value) const { return (value - mean) * scale; }
+};
+
+struct Norms {
+  Norm of[2];
+
+  template <class T, int Width>
+  OPKIT_INLINE Norms(const Packed<T, Width>& x, float eps) : of{{x, 0, eps}, {x, 1, eps}} {}
+
+  // `vectors` holds the norm's weight and then its bias.
+  template <class T, int Width>
+  OPKIT_INLINE Packed<Operand, Width> applied(const Packed<T, Width>& x, const float* vectors) const {
+    Packed<Operand, Width> y;
+    unrolled<Width / 32>([&](int run) {
+      const auto weight = own_values(vectors + 32 * run), bias = own_values(vectors + Width + 32 * run);
+      unrolled<2>([&](int half) { y.fill(run, half, [&](int k) { return of[half](x(run, half, k)) * weight[k] + bias[k]; }); });
+    });
+    return y;
+  }
+};
 
 // The block's threads start to copy `count` values, a multiple of 8.
 OPKIT_INLINE void copy_weights(Operand* shared, const Operand* global, int count) {
