@@ -5,8 +5,8 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, lru_cache, partial
 from importlib import metadata
 from struct import Struct
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 
 from opkit.backends.debugging import debug as debug
 from opkit.backends.debugging import debugging
-from opkit.backends.device import Device, Dim3, Launcher, Limits, launch_counts, packed
+from opkit.backends.device import Device, Dim3, Launcher, Limits, Mapper, launch_counts, packed
 from opkit.backends.torch_private import raw_stream_getter
 from opkit.build import Artifact, Target, assemble, build, default_compiler, find_ptxas
 from opkit.build.unit import Unit
@@ -26,6 +26,11 @@ _STATIC_SHARED_LIMIT = 48 * 1024
 _GRACE_S = 0.01
 # CUtensorMapDataType. Other types travel as unsigned integers.
 _MAP_TYPES = {torch.int32: 3, torch.int64: 5, torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
+
+
+@cache
+def _driver_library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def driver_version() -> tuple[int, int] | None:
@@ -89,15 +94,17 @@ class _Frame(threading.local):
         buffer_pointer, buffer_size, end = 1, 2, 0  # CU_LAUNCH_PARAM_*
         self.extra = (ctypes.c_uint64 * 5)(buffer_pointer, start + 8, buffer_size, start, end)
         self.parts = buffer, ctypes.addressof(self.extra)
+        self.pointers: dict[tuple[int, ...], Any] = {}  # to each argument, by their offsets
 
 
 _frame = _Frame()
 
 
-def _launch_by_pointers(launch_kernel: Callable[..., None], offsets: Sequence[int], *call: int) -> None:
+def _launch_by_pointers(launch_kernel: Callable[..., None], offsets: tuple[int, ...], *call: int) -> None:
     """Lets the driver place each argument. Where one is aligned to over 16 bytes, its offset depends on the GPU."""
-    start = ctypes.addressof(_frame.parts[0]) + 8
-    pointers = (ctypes.c_uint64 * len(offsets))(*(start + offset for offset in offsets))
+    if (pointers := _frame.pointers.get(offsets)) is None:
+        start = ctypes.addressof(_frame.parts[0]) + 8
+        pointers = _frame.pointers[offsets] = (ctypes.c_uint64 * len(offsets))(*(start + offset for offset in offsets))
     launch_kernel(*call[:-2], ctypes.addressof(pointers), 0)
 
 
@@ -162,7 +169,7 @@ class CudaDevice(Device):
         launch_kernel, current_context, current_stream = driver.launchKernel, driver.ctxGetCurrent, raw_stream_getter()
         placed, _ = packed(unit, symbol)
         if any(param.align > 16 for _, param in placed):
-            launch_kernel = partial(_launch_by_pointers, launch_kernel, [offset for offset, _ in placed])
+            launch_kernel = partial(_launch_by_pointers, launch_kernel, tuple(offset for offset, _ in placed))
         order = packer.format[0] if packer.format.startswith(("<", "=", "@")) else ""
         pack_into, size = Struct(f"{order}Q{packer.format.removeprefix(order)}").pack_into, packer.size
 
@@ -187,20 +194,25 @@ class CudaDevice(Device):
 
         return launch
 
-    def _tensor_map(self, tensor: torch.Tensor, box: Sequence[int], swizzle: int) -> bytes:
-        buffer, rank = ctypes.create_string_buffer(128 + 64), tensor.dim()
-        start = -ctypes.addressof(buffer) % 64
+    def _mapper(self, tensor: torch.Tensor, box: Sequence[int], swizzle: int) -> Mapper:
+        shape, rank, kind = tuple(tensor.shape), tensor.dim(), _MAP_TYPES.get(tensor.dtype, tensor.itemsize - 1)
         wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
         strides = [stride * tensor.itemsize for stride in tensor.stride()[-2::-1]]
-        with self._current():
-            status = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
-                *(ctypes.byref(buffer, start), _MAP_TYPES.get(tensor.dtype, tensor.itemsize - 1), rank),
-                *(ctypes.c_void_p(tensor.data_ptr()), wide(*tensor.shape[::-1]), wide(*strides)),
-                *(narrow(*box[::-1]), narrow(*[1] * rank), 0, (0, 32, 64, 128).index(swizzle), 0, 0),
-            )
-        if status:
-            raise LaunchError(f"the driver gave the status {status} for a tensor map of {tuple(tensor.shape)}")
-        return buffer.raw[start : start + 128]
+        layout = wide(*shape[::-1]), wide(*strides), narrow(*box[::-1]), narrow(*[1] * rank)
+        options = 0, (0, 32, 64, 128).index(swizzle), 0, 0
+        encode, driver = _driver_library().cuTensorMapEncodeTiled, self._cupy.cuda.driver
+
+        @lru_cache(maxsize=256)  # torch's allocator gives the same addresses in each step
+        def at(address: int) -> bytes:
+            buffer = ctypes.create_string_buffer(128 + 64)
+            start = -ctypes.addressof(buffer) % 64
+            with nullcontext() if driver.ctxGetCurrent() == self._context else self._current():
+                status = encode(ctypes.byref(buffer, start), kind, rank, ctypes.c_void_p(address), *layout, *options)
+            if status:
+                raise LaunchError(f"the driver gave the status {status} for a tensor map of {shape}")
+            return buffer.raw[start : start + 128]
+
+        return at
 
     def _make_room(self, where: str, kernel: Any, block: Dim3, shared: int) -> None:
         threads = block[0] * block[1] * block[2]

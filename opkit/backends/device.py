@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from opkit.backends.replay import address
 from opkit.build.unit import Param, Unit
 from opkit.errors import LaunchError
 
 Dim3 = tuple[int, int, int]
 
 # Takes the values for its packer and queues the kernel.
+Mapper = Callable[[int], bytes]
 Launcher = Callable[..., None]
 
 # Launches so far by (backend, op): how tests prove that a kernel ran.
@@ -81,6 +83,10 @@ class Device(ABC):
 
     def tensor_map(self, tensor: Tensor, box: Sequence[int], swizzle: int = 0) -> bytes:
         """The 128 bytes with which a kernel copies boxes of `tensor`, whose rows are swizzled over so many bytes."""
+        return self.mapper(tensor, box, swizzle)(address(tensor))
+
+    def mapper(self, tensor: Tensor, box: Sequence[int], swizzle: int = 0) -> Mapper:
+        """Gives `tensor_map` for a tensor of this layout at any aligned address."""
         *outer, inner = (stride * tensor.itemsize for stride in tensor.stride() or (0,))
         if not (1 <= tensor.dim() == len(box) <= 5 and all(1 <= size <= 256 for size in box) and tensor.numel()):
             raise LaunchError(f"a tensor map needs 1 to 5 axes, each with a box of 1 to 256: {tensor.shape}, {box}")
@@ -88,10 +94,10 @@ class Device(ABC):
             raise LaunchError("a tensor map needs dense rows; they and the box's rows must be aligned to 16 bytes")
         if swizzle and (swizzle not in (32, 64, 128) or box[-1] * inner != swizzle):
             raise LaunchError(f"the swizzle must be the 32, 64 or 128 bytes of the box's rows, or 0, not {swizzle}")
-        return self._tensor_map(tensor, box, swizzle)
+        return self._mapper(tensor, box, swizzle)
 
     @abstractmethod
-    def _tensor_map(self, tensor: Tensor, box: Sequence[int], swizzle: int) -> bytes: ...
+    def _mapper(self, tensor: Tensor, box: Sequence[int], swizzle: int) -> Mapper: ...
 
     @abstractmethod
     def _launcher(self, unit: Unit, symbol: str, packer: Struct, grid: Dim3, block: Dim3, shared: int) -> Launcher:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opkit.backends.device import Device, Dim3, Launcher
+from opkit.backends.device import Device, Dim3, Launcher, Mapper
 from opkit.backends.emulator import emulator
 from opkit.backends.replay import recording_after
 from opkit.backends.selection import Backend
@@ -81,8 +81,8 @@ class _DryDevice(Device):
             self.run.refusal = error
             raise
 
-    def _tensor_map(self, tensor: Tensor, box: Sequence[int], swizzle: int) -> bytes:
-        return bytes(128)
+    def _mapper(self, tensor: Tensor, box: Sequence[int], swizzle: int) -> Mapper:
+        return lambda address: bytes(128)
 
     def _launcher(self, unit: Unit, symbol: str, packer: Struct, grid: Dim3, block: Dim3, shared: int) -> Launcher:
         def launch(*values: object) -> None:

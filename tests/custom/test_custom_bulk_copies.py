@@ -113,5 +113,5 @@ def test_the_driver_gets_a_pointer_to_each_argument():
 
     seen, (buffer, extra) = [], cuda._frame.parts
     buffer[8:10], buffer[72:74] = b"ab", b"cd"
-    cuda._launch_by_pointers(launch_kernel, [0, 64], 7, 0, extra)
+    cuda._launch_by_pointers(launch_kernel, (0, 64), 7, 0, extra)
     assert seen == [7, 0, b"ab", b"cd"]

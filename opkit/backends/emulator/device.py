@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from opkit.backends.device import POSED_SHARED_BYTES, Device, Dim3, Launcher, Limits, Pass, launch_counts
+from opkit.backends.device import POSED_SHARED_BYTES, Device, Dim3, Launcher, Limits, Mapper, Pass, launch_counts
 from opkit.backends.emulator import tensor_maps, watching
 from opkit.backends.emulator.checked import in_checked_process
 from opkit.backends.emulator.library import Kernel, Module, Setup
@@ -90,8 +90,8 @@ class Emulator(Device):
     def watched(self, described: Pass, plan: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
         return watching.watched(described, plan, self.checked)
 
-    def _tensor_map(self, tensor: Tensor, box: Sequence[int], swizzle: int) -> bytes:
-        return tensor_maps.encoded(tensor, box, swizzle)
+    def _mapper(self, tensor: Tensor, box: Sequence[int], swizzle: int) -> Mapper:
+        return tensor_maps.mapper(tensor, box, swizzle)
 
     def _launcher(self, unit: Unit, symbol: str, packer: Struct, grid: Dim3, block: Dim3, shared: int) -> Launcher:
         kernel = self.kernel(unit, symbol)

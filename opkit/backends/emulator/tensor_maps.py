@@ -2,9 +2,12 @@
 
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from opkit.backends.device import Mapper
 
 _MARK = 0x70616D74
 _TYPES = {
@@ -23,12 +26,17 @@ class _Map(bytes):
     tensor: Tensor
 
 
-def encoded(tensor: Tensor, box: Sequence[int], swizzle: int) -> bytes:
+def mapper(tensor: Tensor, box: Sequence[int], swizzle: int) -> Mapper:
     def axes(values: Sequence[int]) -> list[int]:
         return [*reversed(values), *[0] * (5 - len(values))]
 
     strides = axes([stride * tensor.itemsize for stride in tensor.stride()])
     sizes, name = (*axes(tensor.shape), *axes(box)), _TYPES.get(tensor.dtype, b"u8")
-    result = _Map(struct.pack("6Q13I8s20x", tensor.data_ptr(), *strides, _MARK, tensor.dim(), swizzle, *sizes, name))
-    result.tensor = tensor
-    return result
+    layout = struct.pack("5Q13I8s20x", *strides, _MARK, tensor.dim(), swizzle, *sizes, name)
+
+    def at(address: Any) -> bytes:
+        result = _Map(struct.pack("Q", address) + layout)
+        result.tensor = address.tensor
+        return result
+
+    return at

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opkit.backends.device import Device, Dim3, Launcher
-from opkit.backends.replay import issue
+from opkit.backends.replay import address, issue
 from opkit.core.custom.kernels import Kernels, Variant, entry_name
 from opkit.core.custom.parameters import Encoder, tensor_map
 from opkit.core.declare.dtypes import compute_dtype
@@ -90,19 +90,20 @@ class Gpu:
             _three(block, f"{where}: the block"),
             shared,
         )
-        if tensor_map in declared[symbol].values() and 0 not in _three(grid, where):
-            launcher = partial(self._with_maps, where, launcher)
-        return launcher, [
-            parameter.encoder(f"{where}: {name}", self.dtype, self._place)
-            for name, parameter in declared[symbol].items()
-        ]
+        encoders = []
+        for name, parameter in declared[symbol].items():
+            encode = parameter.encoder(f"{where}: {name}", self.dtype, self._place)
+            maps = parameter is tensor_map and 0 not in _three(grid, where)
+            encoders.append(partial(self._unmapped, where, encode) if maps else encode)
+        return partial(_with_maps, launcher) if tensor_map in declared[symbol].values() else launcher, encoders
 
-    def _with_maps(self, where: str, launcher: Launcher, *values: Any) -> None:
+    def _unmapped(self, where: str, encode: Encoder, value: Any) -> Sequence[Any]:
+        """A mapper and an address. They meet only at the launch, since each replay has its own address."""
+        (boxes,) = encode(value)
         try:
-            encoded = [self._device.tensor_map(*each) if isinstance(each, list) else each for each in values]
+            return ([self._device.mapper(*boxes), address(boxes.tensor)],)
         except LaunchError as error:
             raise LaunchError(f"{where}: {error}") from None
-        launcher(*encoded)
 
     def _variant(self, symbol: str, name: str | None) -> Variant:
         where, arch = self._where(symbol), self.limits.arch
@@ -120,6 +121,10 @@ class Gpu:
                 '`with opkit.backend("reference"):` runs the formula instead'
             )
         return variant
+
+
+def _with_maps(launcher: Launcher, *values: Any) -> None:
+    launcher(*[each[0](each[1]) if type(each) is list else each for each in values])
 
 
 def _three(extent: Extent, what: str) -> Dim3:

@@ -133,7 +133,7 @@ class Boxes(NamedTuple):
 
 
 class _TensorMap(Parameter):
-    """Its value stays a list until the launch, since a replay must encode each call's own address."""
+    """Its value stays `Boxes`, which only the device can encode."""
 
     kind = "struct"
 
@@ -149,7 +149,7 @@ class _TensorMap(Parameter):
                 raise LaunchError(f"{where} must be Boxes(tensor, shape), not {type(value).__name__}")
             if value.tensor.device != place:
                 raise _misplaced(where, value.tensor, place)
-            return (list(value),)
+            return (value,)
 
         return encode
 
