@@ -5,6 +5,7 @@
 // each with 32 rows of up_weight and then the 32 of gate_weight that belong to them.
 #pragma once
 
+#include <opkit/fragment_products.cuh>
 #include <opkit/projections/tiles.cuh>
 #include <opkit/weight_stream.cuh>
 
@@ -36,10 +37,20 @@ OPKIT_INLINE void each_tile(const Operand* weights, int rows, int hidden, Work w
   });
 }
 
-template <bool RowsAreDepths = false, int Width, int Depth>
-OPKIT_INLINE void multiply(Sums<Width>& sums, const Packed<Operand, Depth>& a, WideTile<Operand> piece, bool adds) {
-  sums.template start<RowsAreDepths>(a, piece, adds);
-  sums.finish();
+template <bool RowsAreDepths = false, int Width, class Rows>
+OPKIT_INLINE void multiply(Sums<Width>& sums, const Rows& a, WideTile<Operand> piece, bool adds) {
+  start_product<RowsAreDepths>(sums, a, piece, adds), sums.finish();
+}
+
+// Beside the sums of a wide row, the registers have no room for the row itself. It then waits behind the stream.
+template <int Width> OPKIT_INLINE auto held(const Packed<Operand, Width>& rows) {
+  if constexpr (variant::parks) {
+    const Parked<Operand, Width> parked{dynamic_shared<Operand>() + (variant::stages + group_index()) * piece_size};
+    sync_group(), parked.put(rows), fence_shared(), sync_group();
+    return parked;
+  } else {
+    return rows;
+  }
 }
 
 // The projections of one piece: those of 32 hidden channels with a gate, and else of 64.
@@ -82,7 +93,7 @@ OPKIT_KERNEL(transition_forward, ForwardStream::threads, 1)
  int residual) {
   each_tile<variant::groups>(weights, rows, hidden, [&](ForwardStream& stream, Tokens tokens) {
     const auto own_x = tokens.load<width>(x, width);
-    const auto y = Norms(own_x, eps).applied(own_x, vectors);
+    const auto y = held(Norms(own_x, eps).applied(own_x, vectors));
     Sums<width> total{};
     for (int first = 0; first < hidden; first += 64) {
       Packed<Operand, 64> activations;

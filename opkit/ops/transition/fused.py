@@ -46,14 +46,19 @@ class Form:
         return 3 if self.hopper and self.width <= 128 else 2
 
     @property
+    def parks(self) -> bool:
+        """Whether the normalised rows lie in shared memory."""
+        return self.hopper and self.width > 128
+
+    @property
     def stages(self) -> int:
-        return 6 if self.hopper else 3  # at the width 256, three fit in 99 KB
+        return 6 - self.parks if self.hopper else 3  # at the width 256, three fit in 99 KB
 
     def variant(self, dtype: torch.dtype) -> Variant:
         return Variant(
             self.name,
             {"fused": True, "autocast": int(dtype == torch.float32)}
-            | {"groups": self.groups, "stages": self.stages, **vars(self)},
+            | {"groups": self.groups, "stages": self.stages, "parks": self.parks, **vars(self)},
             list(KERNELS)[: 3 + (self.width > WIDEST_IN_ONE_KERNEL)],
             min_arch=90 if self.hopper else 80,
             exact_arch="90a" if self.hopper else None,
@@ -93,6 +98,6 @@ class Fused:
             (1, min(ceil_div(rows, self._groups * TILE), gpu.limits.multiprocessors)),
             128 * (self._groups + form.hopper),
             *(*self._arranged, rows, self._hidden, first, *others),
-            shared=form.stages * TILE * form.width * 2,
+            shared=(form.stages + self._groups * form.parks) * TILE * form.width * 2,
             variant=form.name,
         )

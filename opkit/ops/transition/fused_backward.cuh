@@ -67,8 +67,9 @@ OPKIT_KERNEL(transition_hidden_backward, BackwardStream::threads, 1)
     const auto own_grad = tokens.load<width>(grad, width);
     const auto own_x = tokens.load<width>(x, width);
     const Norms norms(own_x, eps);
-    const auto own_y = norms.applied(own_x, vectors);
-    tokens.store(own_y, y, width);
+    const auto rows_of_y = norms.applied(own_x, vectors);
+    tokens.store(rows_of_y, y, width);
+    const auto own_y = held(rows_of_y);
     Sums<width> grad_y{};
     for (int first = 0; first < hidden; first += 64) {
       Sums<64> grad_hidden;

@@ -1,10 +1,13 @@
 // The norm of a tile's channels in a warpgroup's registers.
 #pragma once
 
+#include <opkit/fragment_products.cuh>
+
 #include "problem.cuh"
-#include "products.cuh"
 
 namespace triangle::fused {
+
+using namespace opkit::fragments;
 
 template <int Width> struct Normed : Packed<Operand, Width> {
   float scales[2];

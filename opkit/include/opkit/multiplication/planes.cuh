@@ -1,12 +1,14 @@
 // How a tile's channels go between a warpgroup's registers and the planes.
 #pragma once
 
+#include <opkit/fragment_products.cuh>
 #include <opkit/async_copy.cuh>
 
 #include "problem.cuh"
-#include "products.cuh"
 
 namespace triangle::fused {
+
+using namespace opkit::fragments;
 
 // 16-bit planes pass through shared memory, where a channel's 64 tokens are one row. The rows lie in the order of
 // `shuffled`, as the weights do. A run of 32 channels is two packs a thread.

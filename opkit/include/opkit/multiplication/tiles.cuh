@@ -1,10 +1,13 @@
 // How a warpgroup of the fused kernels walks over its tiles, and finds their tokens in x, the mask and the planes.
 #pragma once
 
+#include <opkit/fragment_products.cuh>
+
 #include "dropout.cuh"
-#include "products.cuh"
 
 namespace triangle::fused {
+
+using namespace opkit::fragments;
 
 constexpr int width = variant::width, hidden = variant::hidden;
 

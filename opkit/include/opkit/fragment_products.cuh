@@ -17,10 +17,7 @@ template <> struct WideTile<float> {
 
 }  // namespace opkit
 
-namespace triangle::fused {
-
-using namespace opkit;
-using namespace opkit::fragments;
+namespace opkit::fragments {
 
 // The tensor cores would cut a float's low bits off.
 template <class T> OPKIT_INLINE float as_operand(float value) {
@@ -48,28 +45,28 @@ template <class T> OPKIT_INLINE unsigned long long descriptor(WideTile<T> tile, 
   return bits;
 }
 
-#define TRIANGLE_FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
-#define TRIANGLE_WGMMA(kind, operands, ...)                                                                        \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %32, 0; wgmma.mma_async.sync.aligned.m64n64" kind                   \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, " \
-               "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands "; }"                           \
-               : TRIANGLE_FOUR(0), TRIANGLE_FOUR(1), TRIANGLE_FOUR(2), TRIANGLE_FOUR(3), TRIANGLE_FOUR(4),         \
-                 TRIANGLE_FOUR(5), TRIANGLE_FOUR(6), TRIANGLE_FOUR(7)                                              \
+#define OPKIT_WIDE_FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
+#define OPKIT_WIDE_WGMMA(kind, operands, ...)                                                                          \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %32, 0; wgmma.mma_async.sync.aligned.m64n64" kind                       \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, "     \
+               "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands "; }"                               \
+               : OPKIT_WIDE_FOUR(0), OPKIT_WIDE_FOUR(1), OPKIT_WIDE_FOUR(2), OPKIT_WIDE_FOUR(3), OPKIT_WIDE_FOUR(4),   \
+                 OPKIT_WIDE_FOUR(5), OPKIT_WIDE_FOUR(6), OPKIT_WIDE_FOUR(7)                                            \
                : "r"(int(adds)), __VA_ARGS__)
 
 OPKIT_INLINE void start_tf32(float (&c)[8][4], const unsigned (&a)[4], WideTile<float> tile, int step, bool adds) {
-  TRIANGLE_WGMMA("k8.f32.tf32.tf32", "{%33, %34, %35, %36}, %37, p, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+  OPKIT_WIDE_WGMMA("k8.f32.tf32.tf32", "{%33, %34, %35, %36}, %37, p, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
                  "l"(descriptor(tile.bytes, step)));
 }
 
 template <class T> OPKIT_INLINE void start_shared(float (&c)[8][4], WideTile<T> a, WideTile<T> b, int step, bool adds) {
   const auto left = descriptor(a, step), right = descriptor(b, step);
-  if constexpr (same_type<T, half>) TRIANGLE_WGMMA("k16.f32.f16.f16", "%33, %34, p, 1, 1, 0, 0", "l"(left), "l"(right));
-  else TRIANGLE_WGMMA("k16.f32.bf16.bf16", "%33, %34, p, 1, 1, 0, 0", "l"(left), "l"(right));
+  if constexpr (same_type<T, half>) OPKIT_WIDE_WGMMA("k16.f32.f16.f16", "%33, %34, p, 1, 1, 0, 0", "l"(left), "l"(right));
+  else OPKIT_WIDE_WGMMA("k16.f32.bf16.bf16", "%33, %34, p, 1, 1, 0, 0", "l"(left), "l"(right));
 }
 
-#undef TRIANGLE_WGMMA
-#undef TRIANGLE_FOUR
+#undef OPKIT_WIDE_WGMMA
+#undef OPKIT_WIDE_FOUR
 
 #else
 
@@ -143,4 +140,4 @@ OPKIT_INLINE void start_product(Sums<64>& sums, const Parked<T, Depth>& a, WideT
   commit_products();
 }
 
-}  // namespace triangle::fused
+}  // namespace opkit::fragments
