@@ -122,7 +122,7 @@ class Pipeline:
     rows: int  # of one warpgroup
     stages: int
     held_buffers: int = 1
-    together: int = 1  # rows that share their waits and branches; only forward has the registers for more
+    together: int = 1  # rows that share their waits and branches
 
     @property
     def block(self) -> Block:
@@ -132,7 +132,7 @@ class Pipeline:
 # By the head width, and whether rows share the bias. Each has those of HOPPER_PASSES.
 HOPPER_PIPELINES = {
     (16, True): [Pipeline(3, 1, 4, 4), Pipeline(3, 1, 4, 4), Pipeline(3, 1, 4, 4)],
-    (32, True): [Pipeline(3, 1, 2, 6, together=2), Pipeline(3, 1, 3, 4), Pipeline(3, 1, 2, 4)],
+    (32, True): [Pipeline(3, 1, 2, 6, together=2), Pipeline(3, 1, 2, 4, together=2), Pipeline(2, 1, 2, 6, together=2)],
     (64, True): [Pipeline(3, 1, 2, 4), Pipeline(3, 1, 2, 3), Pipeline(3, 1, 1, 4)],
     (128, True): [Pipeline(2, 1, 2, 3), Pipeline(2, 1, 2, 2), Pipeline(2, 1, 1, 4)],
     (32, False): [Pipeline(2, 1, 1, 8, 2)] * 3,

@@ -62,44 +62,54 @@ template <class P> OPKIT_INLINE void query_gradient(const P& p, const Work& work
   run_block<Shared<2, false>>(p, work, ahead, [&](auto& stream) {
     QueryValues queries[rows][2];
     prepare_queries(p, stream, queries);
-    bool has_tops[rows];
-#pragma unroll
-    for (int r = 0; r < rows; ++r) has_tops[r] = __any_sync(~0u, queries[r][0].top != 0 || queries[r][1].top != 0);
+    bool has_tops = false;
+    each_row<rows>([&](int r, int half, int) { has_tops |= queries[r][half].top != 0; });
+    has_tops = __any_sync(~0u, has_tops);
 
-    Scores products, slopes, of_bias;
+    Scores products[together], slopes[together], of_bias;
     Real sums[rows][1][width_steps][4] = {};
-    Weights rounded = {};
-    pin(rounded);
+    Weights rounded[together] = {};
+    for (auto& row : rounded) pin(row);
     for (auto& row : sums) pin(row[0]);
     Real* const bias_sums = stream.slice(0).in(p.sums) + int64(stream.first / 16) * packed_row(p.keys) + 4 * lane_index();
     const bool adds_bias = p.sums && stream.first < p.queries;
     const auto begin = [&](const Item& item) {
-      stream.template start_scores<0>(products, item), stream.template start_scores<1>(slopes, item);
+      stream.template start_scores<0>(products[item.r % together], item);
+      stream.template start_scores<1>(slopes[item.r % together], item);
     };
     const auto weigh = [&](auto items) {
-      const Item item = items(0);
-      const int r = item.r;
-      Scores logits, gradients;
-      pin(products[0]), pin(slopes[0]);
-      item.to_logits(p, logits, products);
-      each(gradients, [&](Real& g, int, int n, int i) { g = slopes[0][n][i] + queries[r][i / 2].delta; });
-      if constexpr (P::may_mask) replace_columns(logits, item.kept, -infinity<Real>());
-      if (has_tops[r]) each(logits, [&](Real& s, int, int, int i) { s -= queries[r][i / 2].top; });
-      each(gradients, [&](Real& g, int, int n, int i) {
-        g *= fast_exp2(fma(logits[0][n][i], Real(log2_e), queries[r][i / 2].log_total));
-        of_bias[0][n][i] = r == 0 ? g : of_bias[0][n][i] + g;
+      Scores logits[together];
+      unsigned kept_by_all = ~0u;
+      each_together([&](int j) {
+        pin(products[j][0]), pin(slopes[j][0]);
+        items(j).to_logits(p, logits[j], products[j]);
+        if (P::may_mask) kept_by_all &= items(j).kept;
       });
-      round_weights(rounded, gradients);
-      pin(rounded);
-      if (r == rows - 1 && adds_bias) {
+      if (__builtin_expect(~kept_by_all || has_tops, 0))
+        each_together([&](int j) {
+          if constexpr (P::may_mask) replace_columns(logits[j], items(j).kept, -infinity<Real>());
+          if (has_tops) each(logits[j], [&](Real& s, int, int, int i) { s -= queries[items(j).r][i / 2].top; });
+        });
+      each_together([&](int j) {
+        const int r = items(j).r;
+        Scores gradients;
+        each(gradients, [&](Real& g, int, int n, int i) {
+          const QueryValues& query = queries[r][i / 2];
+          g = (slopes[j][0][n][i] + query.delta) * fast_exp2(fma(logits[j][0][n][i], Real(log2_e), query.log_total));
+          of_bias[0][n][i] = r == 0 ? g : of_bias[0][n][i] + g;
+        });
+        round_weights(rounded[j], gradients), pin(rounded[j]);
+      });
+      const Item item = items(together - 1);
+      if (item.r == rows - 1 && adds_bias) {
 #pragma unroll
         for (int n = 0; n < 4; ++n) atomic_add_four(bias_sums + 16 * item.token + n * piece, of_bias[0][n]);
-      } else if (r == rows - 1 && p.result_2) {
+      } else if (item.r == rows - 1 && p.result_2) {
         store_rows(stream.slice(0).in(p.result_2, stream.first) + item.token, p.result_2.strides[3], stream.count(0),
                    p.keys - item.token, of_bias, [](int, int) { return Real(1); });
       }
     };
-    const auto end = [&](const Item& item) { item.start_sums(sums[item.r][0], rounded, 0); };
+    const auto end = [&](const Item& item) { item.start_sums(sums[item.r][0], rounded[item.r % together], 0); };
     stream.run(begin, weigh, end);
 
 #pragma unroll
@@ -114,45 +124,51 @@ template <class P> OPKIT_INLINE void key_gradients(const P& p, const Work& work)
   const auto ahead = [&](const Slice& slice, int key) { prefetch(slice.in(p.k, key)), prefetch(slice.in(p.v, key)); };
   run_block<Shared<2, true>>(p, work, ahead, [&](auto& stream) {
     KeyValues keys[rows][2];
-    bool masks[rows];
-#pragma unroll
-    for (int r = 0; r < rows; ++r)
-      each_row<1>([&](int, int half, int row) { keys[r][half].load(p, stream.slice(r), stream.first + row); });
-#pragma unroll
-    for (int r = 0; r < rows; ++r) masks[r] = P::may_mask && !__all_sync(~0u, keys[r][0].kept && keys[r][1].kept);
+    bool masks = false;
+    each_row<rows>([&](int r, int half, int) {
+      keys[r][half].load(p, stream.slice(r), stream.token(half));
+      masks |= P::may_mask && !keys[r][half].kept;
+    });
 
-    Scores products, slopes;
+    Scores products[together], slopes[together];
     Real k_sums[rows][1][width_steps][4] = {}, v_sums[rows][1][width_steps][4] = {};
-    Weights rounded[2] = {};
-    pin(rounded[0]), pin(rounded[1]);
+    Weights rounded[together][2] = {};
+    for (auto& row : rounded) pin(row[0]), pin(row[1]);
     for (int r = 0; r < rows; ++r) pin(k_sums[r][0]), pin(v_sums[r][0]);
     const auto begin = [&](const Item& item) {
-      stream.template start_scores<0>(products, item), stream.template start_scores<1>(slopes, item);
+      stream.template start_scores<0>(products[item.r % together], item);
+      stream.template start_scores<1>(slopes[item.r % together], item);
     };
     const auto weigh = [&](auto items) {
-      const Item item = items(0);
-      const int r = item.r;
-      Scores weights, gradients;
-      pin(products[0]), pin(slopes[0]);
-      const LaneValues deltas(item.values + 2 * step);
-      item.to_logits(p, weights, products, [&](int, int i) { return keys[r][i / 2].bias[0] + keys[r][i / 2].bias[1]; });
-      each(gradients, [&](Real& g, int, int n, int i) { g = slopes[0][n][i] + deltas(n, i); });
-      const LaneValues log_totals(item.values + step);
-      const bool has_tops = __any_sync(~0u, item.values[lane_index()] != 0);
-      if (masks[r]) each(weights, [&](Real& w, int, int, int i) { w = keys[r][i / 2].kept ? w : masked_logit; });
-      if (has_tops) {
-        const LaneValues tops(item.values);
-        each(weights, [&](Real& w, int, int n, int i) { w -= tops(n, i); });
-      }
-      each(weights, [&](Real& w, int, int n, int i) {
-        w = fast_exp2(fma(w, Real(log2_e), log_totals(n, i)));
-        gradients[0][n][i] *= w;
+      Scores logits[together];
+      bool has_tops = false;
+      each_together([&](int j) {
+        const KeyValues(&own)[2] = keys[items(j).r];
+        has_tops |= items(j).values[lane_index()] != 0;
+        pin(products[j][0]), pin(slopes[j][0]);
+        items(j).to_logits(p, logits[j], products[j], [&](int, int i) { return own[i / 2].bias[0] + own[i / 2].bias[1]; });
       });
-      round_weights(rounded[0], weights), round_weights(rounded[1], gradients);
-      pin(rounded[0]), pin(rounded[1]);
+      if (__builtin_expect(__any_sync(~0u, masks || has_tops), 0))
+        each_together([&](int j) {
+          const LaneValues tops(items(j).values);
+          each(logits[j], [&](Real& s, int, int n, int i) {
+            s = (!P::may_mask || keys[items(j).r][i / 2].kept ? s : masked_logit) - tops(n, i);
+          });
+        });
+      each_together([&](int j) {
+        const LaneValues log_totals(items(j).values + step), deltas(items(j).values + 2 * step);
+        Scores weights, gradients;
+        each(weights, [&](Real& w, int, int n, int i) {
+          w = fast_exp2(fma(logits[j][0][n][i], Real(log2_e), log_totals(n, i)));
+          gradients[0][n][i] = (slopes[j][0][n][i] + deltas(n, i)) * w;
+        });
+        round_weights(rounded[j][0], weights), round_weights(rounded[j][1], gradients);
+        pin(rounded[j][0]), pin(rounded[j][1]);
+      });
     };
     const auto end = [&](const Item& item) {
-      item.start_sums(v_sums[item.r][0], rounded[0], 1), item.start_sums(k_sums[item.r][0], rounded[1], 0);
+      const Weights(&own)[2] = rounded[item.r % together];
+      item.start_sums(v_sums[item.r][0], own[0], 1), item.start_sums(k_sums[item.r][0], own[1], 0);
     };
     stream.run(begin, weigh, end);
 

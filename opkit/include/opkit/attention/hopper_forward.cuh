@@ -1,5 +1,4 @@
-// Forward on Hopper's tensor cores. Each branch, vote and wait costs a warp as much as several exponentials, so rows
-// take their steps together, and share those.
+// Forward on Hopper's tensor cores.
 #pragma once
 
 #include <opkit/attention/forward.cuh>
@@ -82,11 +81,6 @@ class RunningSoftmax {
     }
   }
 };
-
-template <class Step> OPKIT_INLINE void each_together(Step step) {
-#pragma unroll
-  for (int i = 0; i < together; ++i) step(i);
-}
 
 template <class P> OPKIT_INLINE void forward(const P& p, const Work& work) {
   const auto ahead = [&](const Slice& slice, int query) { prefetch(slice.in(p.q, query)); };

@@ -6,7 +6,13 @@
 
 namespace opkit::attention::hopper {
 
+// Each branch, vote and wait costs a warp as much as several exponentials. So many rows step together, and share those.
 constexpr int together = variant::together;
+
+template <class Step> OPKIT_INLINE void each_together(Step step) {
+#pragma unroll
+  for (int i = 0; i < together; ++i) step(i);
+}
 
 using Scores = Real[1][4][4];  // a warp's 16 x 32, in the form that `each` takes
 using Weights = unsigned[2][4];
@@ -150,10 +156,7 @@ template <class S, class P> class Stream {
         return Item{r, token, {a, a.down(panels * job_rows * step)}, shared.values[at][row + r], kept[r], bias};
       };
       const auto start = [&](int first, auto products) {
-        fence_registers();
-#pragma unroll
-        for (int i = 0; i < together; ++i) products(item(first + i));
-        commit_products();
+        fence_registers(), each_together([&](int i) { products(item(first + i)); }), commit_products();
       };
       shared.ring.wait(turn_), start(0, begin);
       load_bias(bias, streamed - token);
