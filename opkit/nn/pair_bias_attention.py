@@ -105,7 +105,7 @@ def _attended(
     keys = windows.padded_keys(keys) if windows else keys
     q, k, v = linears.of(f"{at}q", y), linears.of(f"{at}k", keys), linears.of(f"{at}v", keys)
     if windows:
-        biases = windows.key_bias(key_bias, q), None if bias is None else windows.pair_bias(bias)
+        biases = windows.key_bias(key_bias, q), bias
         heads = windows.joined(_attend(windows.queries(q), windows.keys(k), windows.keys(v), *biases, how))
     else:
         heads = _attend(q, k, v, key_bias, bias, how)

@@ -17,7 +17,6 @@ from opkit.backends.torch_private import (
     weight_and_bias,
 )
 from opkit.backends.torch_versions import is_exporting
-from opkit.nn.precision import cast
 
 
 class Weights(NamedTuple):
@@ -42,16 +41,6 @@ class Projection(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     parts: int = 1
-
-
-def side_by_side(dtype: torch.dtype, *linears: Weights) -> list[Projection]:
-    """Linears of one width as one product, or as one each if only some have a bias."""
-    biases: list[Tensor] = [linear.bias for linear in linears if linear.bias is not None]
-    if 0 < len(biases) < len(linears):
-        # Zeros in place of the missing biases would each cost a pass for their gradient.
-        return [Projection(linear.weight.to(dtype), cast(linear.bias, dtype)) for linear in linears]
-    weight = torch.cat([linear.weight for linear in linears]).to(dtype)
-    return [Projection(weight, torch.cat(biases).to(dtype) if biases else None, len(linears))]
 
 
 def project(x: Tensor, *projections: Projection) -> tuple[Tensor, ...]:

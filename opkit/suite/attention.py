@@ -97,9 +97,9 @@ def triangle_miniworld(eager: Call) -> Call | None:
     """Its kernels without the projections around them, which its module has."""
     library = import_module("miniworld_engine.kernels.triangle_attention.cuda.h100_sm90")
     q, k, v, bias, mask = eager.args
-    if (dropped := _dropped_by_all_rows(mask)) is None:
+    if (found := _dropped_by_all_rows(mask)) is None:
         return None
-    scale = q.shape[-1] ** -0.5
+    dropped, scale = found, q.shape[-1] ** -0.5
 
     class Attention(torch.autograd.Function):
         @staticmethod
@@ -119,7 +119,7 @@ def triangle_miniworld(eager: Call) -> Call | None:
             return library.bwd_q(kernels, *given, grad_bias), grad_k, grad_v, grad_bias.to(bias.dtype), None
 
     def attend(*tensors: Tensor) -> Any:
-        return Attention.apply(*tensors, torch.is_grad_enabled())
+        return Attention.apply(*tensors, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
 
     tokens_first = (_leaf(x.transpose(2, 3)) for x in (q, k, v))
     return replace(eager, function=attend, args=(*tokens_first, _leaf(bias[:, 0])))

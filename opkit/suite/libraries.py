@@ -8,6 +8,7 @@ from functools import partial
 from opkit.core import Peer
 
 # Each makes a peer of an adapter.
+bionemo = partial(Peer, "bionemo", package="bionemo-ir", warming="alone")
 cuequivariance = partial(
     Peer, "cuequivariance", package="cuequivariance-torch", module="cuequivariance_torch", warming="alone"
 )

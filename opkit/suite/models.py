@@ -11,13 +11,13 @@ from torch import nn
 from opkit.core import Sample, Workload, reals
 from opkit.suite.formulas import fused_formulas, higher_orders
 from opkit.suite.multiplication import PAIR_BLOCK_CUEQUIVARIANCE
+from opkit.suite.nodes import attention_nodes
 from opkit.suite.plain_gpt import PlainGPTBlock
 from opkit.suite.potential import potential
 from opkit.suite.regenerated import regenerated
 
 KERNELBENCH_SHAPE, KERNELBENCH_HEADS, KERNELBENCH_TOLERANCE = (128, 512, 768), 8, 1e-4
 PAIR_SIZES = 128, 128, 32, 4  # c_z, the multiplications' hidden width, a head's width, and the heads
-_PADDING = 4  # tokens
 
 
 def gpt_block(shape: tuple[int, int, int] = KERNELBENCH_SHAPE, heads: int = KERNELBENCH_HEADS) -> list[Workload]:
@@ -73,36 +73,9 @@ def _pair_blocks() -> list[Workload]:
     peers = "eager", "cuequivariance"
     return [
         pair_block(384, target=(1.0, 1.4), peers=peers, host_target=(1.15, 1.15)),
-        pair_block(768, target=(1.0, 1.4), peers=peers),
+        pair_block(768, target=(4.0, 4.0), peers=peers),
         pair_block(500, peers=peers),
     ]
-
-
-def attention_node(tokens: int, width: int = 128, residual: torch.dtype = torch.bfloat16, **fields: Any) -> Workload:
-    """z + a starting node, with heads of 32, fp32 parameters under autocast, and the last tokens as padding."""
-    from opkit.suite.plain_pair import AttentionNode, PlainAttentionNode
-
-    def padded(device: torch.device) -> torch.Tensor:
-        return (torch.arange(tokens, device=device) < tokens - _PADDING).repeat(1, tokens, 1).to(residual)
-
-    sizes = width, 32, width // 32
-    return Workload(
-        f"z + node N={tokens} C={width} bf16 autocast{', fp32 z' if residual == torch.float32 else ''}",
-        (Sample((1, tokens, tokens, width), residual), padded),
-        function=partial(AttentionNode, *sizes),
-        baseline=partial(PlainAttentionNode, *sizes),
-        module_dtype=torch.float32,
-        autocast=torch.bfloat16,
-        further_peers=(PAIR_BLOCK_CUEQUIVARIANCE,),
-        peers=("eager", "cuequivariance"),
-        floor=False,
-        **fields,
-    )
-
-
-def _attention_nodes() -> list[Workload]:
-    sizes = (384, 128), (768, 128), (500, 128), (384, 256)
-    return [*(attention_node(*each) for each in sizes), attention_node(384, residual=torch.float32)]
 
 
 def against_itself(workload: Workload, name: str) -> Workload:
@@ -131,7 +104,7 @@ def _compiled_blocks() -> list[Workload]:
 MODELS: dict[str, Callable[[], list[Workload]]] = {
     "gpt_block": _gpt_block_and_neighbour,
     "pair_block": _pair_blocks,
-    "attention_node": _attention_nodes,
+    "attention_node": attention_nodes,
     "compiled_block": _compiled_blocks,
     "higher_orders": higher_orders,
     "fused_formulas": fused_formulas,

@@ -7,7 +7,7 @@ import opkit
 from examples import pairformer
 from opkit.bench import verify
 from opkit.bench.calls import Call, Step, make_calls
-from opkit.suite import models, plain_pair
+from opkit.suite import models, nodes, plain_pair
 from opkit.suite.multiplication import PAIR_BLOCK_CUEQUIVARIANCE, UPDATE_CUEQUIVARIANCE
 from tests.attention.plain import assert_near
 from tests.nn.pairs import draw_pair, mock_libraries, results
@@ -69,7 +69,7 @@ def test_whatever_wraps_a_layers_call_still_runs():
 @pytest.mark.parametrize("residual", [torch.bfloat16, torch.float32])
 def test_the_nodes_row_passes_its_checks(residual, monkeypatch):
     monkeypatch.setattr(verify, "launching", lambda run: run())  # the formulas stand in for the kernels
-    ours, eager = make_calls(models.attention_node(7, 32, residual), torch.device("cpu"))
+    ours, eager = make_calls(nodes.attention_node(7, 32, residual), torch.device("cpu"))
     step = Step(ours, torch.device("cpu"), backward=True)
     verify.verify(step, eager)
     ours.function.node.starting = False

@@ -45,7 +45,7 @@ def operators(model, inputs):
 
     with torch.no_grad(), Watch():
         model(*inputs)
-    kinds = {"attention": "attention", "multiplicative": "multiplication"}
+    kinds = {"attention": "attention", "multiplicati": "multiplication"}
     return {kind: sum(n for op, n in seen.items() if "opkit" in op and word in op) for word, kind in kinds.items()}
 
 

@@ -33,6 +33,11 @@ def multiplicative_update(x, mask, norm_in, p_in, g_in, norm_out, p_out, g_out):
     return opkit.triangle_multiplicative_update(x, mask=mask, **weights)
 
 
+def multiplication(x, weight):
+    weights = {f"{name}_weight": weight for name in ("p_in", "g_in", "b_p", "b_g", "p_out", "g_out")}
+    return opkit.triangle_multiplication(x, **weights, residual=True, dropout=0.5)
+
+
 def cross_entropy(x):
     return opkit.cross_entropy(x, torch.arange(x.shape[0]) % x.shape[1], label_smoothing=1 / x.shape[0])
 
@@ -76,6 +81,7 @@ CASES = {
     "rms_norm": ("BCD CD", lambda x, weight: opkit.rms_norm(x, x.shape[1:], weight)),
     "attention_core": ("BCDF BCEF BCEF B11E 1CDE", lambda *t: opkit.attention_core(*t, scale=t[0].shape[-1] ** -0.5)),
     "triangle_multiplicative_update": ("BCCD BCC D 2ED 2ED E DE DD", multiplicative_update),
+    "triangle_multiplication": ("BCCD DD", multiplication),
     "cross_entropy": ("BC", cross_entropy),
     "rope": ("BCD C1", lambda x, angles: opkit.rope(x, angles.detach().cos(), angles.detach().sin())),
     "dropout_add": ("BC C", lambda x, y: opkit.dropout_add(x, y, 1 / x.shape[0])),
