@@ -37,7 +37,7 @@ def step(stack: Stack, model: nn.Module, inputs: Inputs, mode: Mode, bf16: bool 
     leaves = {name: inputs[name].clone().requires_grad_(mode.training) for name in stack.shapes(tokens)}
     if model.training != mode.training:
         model.train(mode.training)
-    parameters = list(model.parameters())
+    parameters = list(model.parameters()) if mode.training else []
     with torch.set_grad_enabled(mode.training), torch.autocast(device, torch.bfloat16, enabled=bf16):
         outputs = [_without_padding(out, tokens) for out in stack.call(model, inputs | leaves, mode.options)]
     if mode.training:

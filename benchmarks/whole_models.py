@@ -31,7 +31,7 @@ from benchmarks.stacks import PINNED, STACKS
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FULL, TINY = {"tokens": 384, "blocks": 4, "sequences": 2048}, {"tokens": 12, "blocks": 2, "sequences": 6}
 SAMPLES = {True: 48, False: 5}  # of diffusion, in training and otherwise
-WARM_UPS = 2
+WARM_UPS = 4  # the first few calls of a layout are recorded
 COLUMNS = "Mode", "Model", "Error of outputs", "Error of gradients", "Wall time, ms", "Peak memory, MiB"
 
 

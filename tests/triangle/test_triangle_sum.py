@@ -79,12 +79,21 @@ def test_fused_where_some_warpgroups_have_one_more_tile(arch, width, dtype, prec
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("width", "dtype", "precision", "bound"),
-    [(128, BF16, None, 0.008), (128, FP32, "bfloat16", 0.008), (256, BF16, None, 0.008), (128, FP32, "tf32", 0.002)],
+    ("width", "dtype", "precision"),
+    [(128, BF16, None), (128, FP32, "bfloat16"), (256, BF16, None), (128, FP32, "tf32")],
 )
-def test_many_tiles_give_the_formula_and_the_same_bits(width, dtype, precision, bound):
+def test_many_tiles_give_the_formula_and_the_same_bits(width, dtype, precision):
+    """In 16 bits the errors of so long a sum change much with the draw, so each is held to torch's own."""
     arguments, options = draw("cuda", 203, width, width, dtype, (2,)), {"residual": True, "dropout": 0.25}
-    assert error(*arguments, precision, **options) < bound
+    if precision == "tf32":
+        assert error(*arguments, precision, **options) < 0.002
+    else:
+        x, mask, parameters = arguments
+        found = results(own, *arguments, precision=precision, **options)
+        torchs = results(torch.autocast("cuda", BF16)(plain), *arguments, **options)
+        truths = results(plain, x.double(), mask, [p.double() for p in parameters], **options)
+        for ours, theirs, truth in zip(found, torchs, truths, strict=True):
+            assert (ours - truth).norm() <= 1.5 * (theirs - truth).norm()
     first, second = (results(own, *arguments, precision=precision, **options) for _ in range(2))
     assert all(map(torch.equal, first, second))
 

@@ -19,6 +19,11 @@ OPKIT_INLINE void sync_some(unsigned name, unsigned threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// Counts this warp among the `threads` of that barrier, and does not wait.
+OPKIT_INLINE void arrive_at(unsigned name, unsigned threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 // A warpgroup gives registers back to the block, or waits until it can take some. `Count` is a thread's new number, a
 // multiple of 8 from 24 to 256. They need compute_90a, and the launch bounds (threads, 1).
 template <int Count> OPKIT_INLINE void shrink_registers() {

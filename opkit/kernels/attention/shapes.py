@@ -123,6 +123,7 @@ class Pipeline:
     stages: int
     held_buffers: int = 1
     together: int = 1  # rows that share their waits and branches
+    weighing: int = 0  # the most warpgroups that take exponentials at once, or 0 for all
 
     @property
     def block(self) -> Block:
@@ -132,7 +133,7 @@ class Pipeline:
 # By the head width, and whether rows share the bias. Each has those of HOPPER_PASSES.
 HOPPER_PIPELINES = {
     (16, True): [Pipeline(3, 1, 4, 4), Pipeline(3, 1, 4, 4), Pipeline(3, 1, 4, 4)],
-    (32, True): [Pipeline(3, 1, 2, 6, together=2), Pipeline(3, 1, 2, 4, together=2), Pipeline(2, 1, 2, 6, together=2)],
+    (32, True): [Pipeline(2, 2, 2, 5, weighing=2), Pipeline(3, 1, 3, 4, weighing=2), Pipeline(3, 1, 2, 4, weighing=1)],
     (64, True): [Pipeline(3, 1, 2, 4), Pipeline(3, 1, 2, 3), Pipeline(3, 1, 1, 4)],
     (128, True): [Pipeline(2, 1, 2, 3), Pipeline(2, 1, 2, 2), Pipeline(2, 1, 1, 4)],
     (32, False): [Pipeline(2, 1, 1, 8, 2)] * 3,

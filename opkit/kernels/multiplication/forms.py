@@ -89,11 +89,15 @@ class Form:
         weights = stages * 64 * self.width if stages else weights // slices
         common = weights * self._itemsize + 4 * (biases // slices if name == "project_in" else biases)
         groups = (MOST_WIDE_GROUPS if self.wide else MOST_GROUPS)[name]
+        if stages or (self.hopper and name == "project_out" and self.width > 64):
+            groups = 2  # a third would cost the others registers that they need
         return Block(groups, slices, stages, common, 0 if self.tf32 else 2 * TILE_TOKENS * staged)
 
     def block(self, name: str) -> Block:
         room = ROOM[self.kind]
         if self.direction == "forward":
+            if self.hopper and self.width == self.hidden == 256:  # each of four slices would repeat the norms
+                return self._block(name, stages=STAGES)
             most = 1 << room.bit_length() - 1
             return self._block(name, slices=ceil_div(self._needs(name, False)[0] * self._itemsize, most))
         blocks = [self._block(name, stages=stages) for stages in (0, STAGES, STAGES - 1)]

@@ -76,12 +76,45 @@ template <class Word> OPKIT_INLINE void store_if(bool exists, void* address, Wor
                : "r"(int(exists)), "l"(address), "r"(reinterpret_cast<const unsigned&>(word)));
 }
 
+// Left alone, the warpgroups fall into step: all take exponentials, and then all wait for the tensor cores. So only
+// `variant::weighing` of them weigh at once, in turn. With 0, any may.
+class Turns {
+ public:
+  OPKIT_INLINE explicit Turns(unsigned group) : group_(group) {
+    if (at_once && group + at_once >= groups) arrive_at(name(group + at_once - groups, 0), 256);
+  }
+
+  OPKIT_INLINE void take() const {
+    if (at_once) sync_some(name(group_, odd_), 256);
+  }
+
+  OPKIT_INLINE void pass() {
+    const bool wraps = group_ + at_once >= groups;
+    if (at_once) arrive_at(name(group_ + at_once - wraps * groups, odd_ ^ wraps), 256);
+    odd_ ^= 1;
+  }
+
+  // No barrier may be left half full.
+  OPKIT_INLINE void finish() const {
+    if (group_ < at_once) take();
+  }
+
+ private:
+  static constexpr unsigned at_once = variant::weighing;
+  static_assert(at_once <= 2, "a third could get two turns ahead");
+  unsigned group_, odd_ = 0;
+
+  // A warpgroup may get its next turn before it has taken this one, so two barriers alternate.
+  OPKIT_INLINE static unsigned name(unsigned group, unsigned odd) { return 1 + 2 * group + odd; }
+};
+
 // A working warp's view of its block's current job.
 template <class S, class P> class Stream {
  public:
   int first;  // the warp's first held token
 
-  OPKIT_INLINE explicit Stream(const P& p) : p_(p), warp_(warp_index()) {}
+  OPKIT_INLINE explicit Stream(const P& p) : p_(p), warp_(warp_index()), turns_(group()) {}
+  OPKIT_INLINE ~Stream() { turns_.finish(); }
 
   OPKIT_INLINE void take(const Job& job) {
     job_ = job.of_group(group());
@@ -142,7 +175,10 @@ template <class S, class P> class Stream {
     held_ring.wait(held_turn_);
     if (job_.token >= S::held_tokens(p_) || !exists(0)) {  // the whole warpgroup is past an end
       release(held_ring, held_turn_++);
-      for (int token = 0; token < streamed; token += step, ++turn_) shared.ring.wait(turn_), release(shared.ring, turn_);
+      for (int token = 0; token < streamed; token += step, ++turn_) {
+        shared.ring.wait(turn_), release(shared.ring, turn_);
+        for (int first = 0; first < rows; first += together) turns_.take(), turns_.pass();
+      }
       return;
     }
 
@@ -167,7 +203,7 @@ template <class S, class P> class Stream {
         if (first > 0) start(first, begin);
         wait_for_products();
         if (first == 0 && token > 0) release(shared.ring, turn_ - 1);
-        weigh([&](int i) { return item(first + i); });
+        turns_.take(), weigh([&](int i) { return item(first + i); }), turns_.pass();
         start(first, end);
       }
     }
@@ -178,6 +214,7 @@ template <class S, class P> class Stream {
  private:
   const P& p_;
   unsigned warp_, turn_ = 0, held_turn_ = 0;
+  Turns turns_;
   Job job_;
 
   OPKIT_INLINE unsigned group() const { return warp_ / 4; }

@@ -1,5 +1,5 @@
-// The fused kernels before and after the triangle product. Where their weights do not fit, each block holds those for
-// a slice of the output channels.
+// The fused kernels before and after the triangle product. Where their weights do not fit, they are streamed, or each
+// block holds those for a slice of the output channels.
 #pragma once
 
 #include "fused.cuh"
@@ -43,25 +43,15 @@ struct ProjectIn {
     for (Place place = tiles.own(), next; tiles.has(place); place = next) {
       next = tiles.after(place);
       const Normed<width> y(raw, Tokens(tiles, place).of, eps);
-      Sums<64> sums[2];
-      start_product(sums[0], y, shared.take(0));
+      Sums<64> both;
+      start_product(both, y, shared.take(0));
       tiles.prefetch_rows(x, next);
       Plane* const planes[2] = {tiles.in_planes(first_plane, place), tiles.in_planes(b, place)};
       const auto half_masks = fetched.times(0.5f, mask);
       fetched = Mask(tiles, next, mask);
       unrolled<pieces>([&](int run) {
         const auto p_bias = shared.bias(64 * run), g_bias = shared.bias(64 * run + 32);
-#if OPKIT_VARIANT_ahead
-        Sums<64>& both = sums[run % 2];
-        if (run + 1 < pieces) {
-          start_product(sums[1 - run % 2], y, shared.take_next((run + 1) * y_piece));
-          wait_for_products<1>(), both.pin_all();
-        } else both.finish();
-        shared.release();
-#else
-        Sums<64>& both = sums[0];
         both.finish(), shared.release();
-#endif
         if (run + 1 == pieces) raw = Tokens(tiles, next).load(x);
         Packed<Plane, 32> gated;
         unrolled<2>([&](int half) {
@@ -70,9 +60,7 @@ struct ProjectIn {
           });
         });
         writer.stage(gated, run);  // its barrier keeps ptxas from spreading the gates between the products
-#if !OPKIT_VARIANT_ahead
         if (run + 1 < pieces) start_product(both, y, shared.take((run + 1) * y_piece));
-#endif
         writer.flush(gated, planes[run / factor_runs], run % factor_runs);
       });
     }

@@ -58,7 +58,6 @@ struct Held {
   WideTile<Operand> weights;
 
   OPKIT_INLINE WideTile<Operand> take(int first) const { return weights + first * int(sizeof(Operand)) / 8192; }
-  OPKIT_INLINE WideTile<Operand> take_next(int first) const { return take(first); }
   OPKIT_INLINE void release() const {}
 
   // `Later` groups of copies were committed since the block began.
@@ -69,7 +68,6 @@ template <class Stream> struct Streamed {
   Stream& stream;
 
   OPKIT_INLINE WideTile<Operand> take(int) const { return stream.take(); }
-  OPKIT_INLINE WideTile<Operand> take_next(int) const { return Stream{stream.ring, stream.turn + 1}.take(); }
   OPKIT_INLINE void release() const { stream.release(); }
   template <int Later> OPKIT_INLINE void wait() const {}
 };
@@ -109,9 +107,6 @@ template <class Pass> OPKIT_INLINE void run(const Pass& pass, const Operand* wei
     for (int i = threadIdx.x; i < Pass::biases; i += blockDim.x) own_biases[i] = biases[i];
     const unsigned turns = tiles.rounds() * Pass::pieces;
     StreamOf<Pass>::run({weights, Pass::pieces, turns}, [&](auto& stream) {
-#if OPKIT_VARIANT_stagger
-      for (const long long end = clock64() + variant::stagger * group_index(); clock64() < end;) {}
-#endif
       pass(Shared<Streamed<StreamOf<Pass>>>{{stream}, staged, own_biases}, tiles);
       while (stream.turn < turns) stream.take(), stream.release();  // for the warpgroups that have one more tile
     });

@@ -72,32 +72,17 @@ struct ProjectInBackward {
 #pragma unroll 1
       for (int index = 0; index < chunks; ++index) {
         wait_for_copies<1>(), sync_group();
-#if OPKIT_VARIANT_ahead
-        Sums<64> sums[2];
-        start_product(sums[0], y, shared.take(in_first + index * (chunk / 32) * y_piece));
-#pragma unroll
-#else
 #pragma unroll 1
-#endif
         for (int own_run = 0; own_run < chunk / 32; ++own_run) {
           const int run = index * (chunk / 32) + own_run;
           if (run == 2 * hidden / 32 - 1) prefetch_next(tiles, place, next);
           const auto weights = shared.take(in_first + run * y_piece);
-#if OPKIT_VARIANT_ahead
-          Sums<64>& both = sums[own_run % 2];
-          if (own_run + 1 < chunk / 32) start_product(sums[1 - own_run % 2], y, shared.take(in_first + (run + 1) * y_piece));
-#else
           Sums<64> both;
           if constexpr (wide) start_product(both, parked, weights);
           else start_product(both, y, weights);
-#endif
           Packed<Plane, 32> gradient;
           reader(index).read(gradient.runs[0], own_run);
           const auto p_bias = shared.bias(64 * run), g_bias = shared.bias(64 * run + 32);
-#if OPKIT_VARIANT_ahead
-          if (own_run + 1 < chunk / 32) wait_for_products<1>(), both.pin_all();
-          else
-#endif
           both.finish();
           Packed<Operand, 64> of_both;
           unrolled<2>([&](int half) {
@@ -115,9 +100,6 @@ struct ProjectInBackward {
               Operand* const own = projected(half) + 32 * run + (index >= chunks / 2) * hidden + lane_channel();
               of_both.runs[0][half].store_global(own), of_both.runs[1][half].store_global(own + hidden);
             });
-#if OPKIT_VARIANT_ahead
-          if (own_run + 1 == chunk / 32)
-#endif
           of_y.finish(), shared.release();
         }
         sync_group();

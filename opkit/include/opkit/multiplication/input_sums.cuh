@@ -71,25 +71,13 @@ struct InputSums {
     const float p_bias = biases[64 * piece + own_channel()], g_bias = biases[64 * piece + 32 + own_channel()];
     Sums<width> of_weights{};
     float of_biases[2] = {};
-    // After the barrier the next tile has landed too, and all have finished with the one before.
-    const auto keep_step = [&](int turn) {
-      wait_for_copies<stages - 3>(), fence_shared(), sync_some(1, threads);
-      fetch(memory, turn + stages - 1);
-    };
-    // Half of the warpgroups come to it a product later, so that their gates overlap the others' products.
-#if OPKIT_VARIANT_ahead
-    const bool leads = group % 2;
-#else
-    const bool leads = false;
-#endif
-    wait_for_copies<stages - 2>(), fence_shared(), __syncthreads();
     for (int turn = 0; blockIdx.y + turn * gridDim.y < tiles; ++turn) {
-      if (!leads) keep_step(turn);
+      wait_for_copies<stages - 2>(), fence_shared(), __syncthreads();  // this tile has landed, and the last is done with
+      fetch(memory, turn + stages - 1);
       Stage& stage = memory.ring[turn % stages];
       const auto y = WideTile<Operand>::at(stage.y);
       Sums<64> both;
       start_product(both, own, y), both.finish();
-      if (leads) keep_step(turn);
       Packed<Operand, 64> of_both;
       unrolled<2>([&](int run) {
         Pack<Plane, 8> gradient;
