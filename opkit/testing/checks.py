@@ -68,7 +68,9 @@ class _OnCases(CheckOfCases):
                 _attempt_drawn(attempt, folder.op, wish, self.draws, effort)
             for case in (inputs.usual(wish), *inputs.fixed(wish)) if self.fixed else _usual_cases(inputs, wish):
                 attempt(case)
-        except (Mismatch, hypothesis.errors.Flaky):
+        except (Mismatch, hypothesis.errors.Flaky) as error:
+            if not failures:  # an error that did not come again, as when other processes fill the GPU's memory
+                raise (error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error) from None
             raise failures[-1] from None
         skipped.raise_first()
 

@@ -1,4 +1,4 @@
-"""The attention kernels' variants and their tile shapes, which were tuned on an H100."""
+"""The attention kernels' variants and their tile shapes, which were tuned on an H100 and an H200."""
 
 import itertools
 from dataclasses import dataclass
@@ -132,10 +132,10 @@ class Pipeline:
 
 # By the head width, and whether rows share the bias. Each has those of HOPPER_PASSES.
 HOPPER_PIPELINES = {
-    (16, True): [Pipeline(3, 1, 4, 4), Pipeline(3, 1, 4, 4), Pipeline(3, 1, 4, 4)],
-    (32, True): [Pipeline(2, 2, 2, 5, weighing=2), Pipeline(3, 1, 3, 4, weighing=2), Pipeline(3, 1, 2, 4, weighing=1)],
-    (64, True): [Pipeline(3, 1, 2, 4), Pipeline(3, 1, 2, 3), Pipeline(3, 1, 1, 4)],
-    (128, True): [Pipeline(2, 1, 2, 3), Pipeline(2, 1, 2, 2), Pipeline(2, 1, 1, 4)],
+    (16, True): [Pipeline(3, 1, 4, 4, together=2, weighing=2), Pipeline(3, 1, 4, 4), Pipeline(3, 1, 4, 4)],
+    (32, True): [Pipeline(2, 2, 2, 5), Pipeline(3, 1, 3, 4), Pipeline(3, 1, 2, 4)],
+    (64, True): [Pipeline(3, 1, 2, 4, together=2, weighing=2), Pipeline(3, 1, 2, 3), Pipeline(3, 1, 1, 4, weighing=2)],
+    (128, True): [Pipeline(2, 1, 2, 3), Pipeline(2, 1, 2, 2, weighing=1), Pipeline(2, 1, 1, 4, weighing=1)],
     (32, False): [Pipeline(2, 1, 1, 8, 2)] * 3,
     (64, False): [Pipeline(2, 1, 1, 6, 2)] * 3,
     (128, False): [Pipeline(2, 1, 1, 4)] * 3,

@@ -6,7 +6,7 @@
 
 namespace opkit::attention::hopper {
 
-// Each branch, vote and wait costs a warp as much as several exponentials. So many rows step together, and share those.
+// So many rows step together, and share their branches, votes and waits. Each takes registers for its own scores.
 constexpr int together = variant::together;
 
 template <class Step> OPKIT_INLINE void each_together(Step step) {
@@ -76,8 +76,8 @@ template <class Word> OPKIT_INLINE void store_if(bool exists, void* address, Wor
                : "r"(int(exists)), "l"(address), "r"(reinterpret_cast<const unsigned&>(word)));
 }
 
-// Left alone, the warpgroups fall into step: all take exponentials, and then all wait for the tensor cores. So only
-// `variant::weighing` of them weigh at once, in turn. With 0, any may.
+// Lets only `variant::weighing` warpgroups weigh at once, in turn, so that the others' products overlap their
+// exponentials. With 0, any may.
 class Turns {
  public:
   OPKIT_INLINE explicit Turns(unsigned group) : group_(group) {
