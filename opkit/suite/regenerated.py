@@ -61,6 +61,7 @@ def _against_the_written_kernel(name: str) -> Workload:
         peers=("eager",),
         peers_in_target=None,
         host_target=None,
+        floor=False,  # it would count the inputs that a generated op saves and never reads
     )
 
 

@@ -11,9 +11,11 @@ import pytest
 
 import opkit
 from opkit.cli import main
+from opkit.core.discovery import open_folder
 from opkit.core.folder.scaffold import new_op
 from opkit.errors import UsageError
 from opkit.testing import OpReport, Report, check
+from opkit.testing.checks import Effort, check_named
 from opkit.testing.gpu_slots import gpu_slot
 from opkit.testing.runner import Runner, Settings
 
@@ -211,3 +213,15 @@ def test_a_seeds_inputs_do_not_depend_on_what_the_process_has_loaded(run_python,
     count, same = run_python(code, source).split()
     assert int(count) > 40
     assert same == "True"
+
+
+def test_an_error_that_does_not_come_again_is_reported_as_it_was(folder, monkeypatch):
+    errors = iter([MemoryError("another process took it")])
+
+    def run_case(*arguments):
+        for error in errors:
+            raise error
+
+    monkeypatch.setattr(type(check_named("forward", "emulator")), "run_case", run_case)
+    with pytest.raises(MemoryError, match="another process"):
+        check_named("forward", "emulator").run(open_folder(folder), "emulator", Effort(), lambda text: None)
