@@ -23,10 +23,10 @@ MOVED = {
     "ops.attention_core.tiling": ["kernels.attention.tiling"],
     "ops.pass_messages.formulas": ["kernels.messages.formulas"],
     "ops.pass_messages.tiling": ["kernels.messages.tiling"],
-    "ops.triangle_multiplicative_update.fused": ["kernels.multiplication.forms", "kernels.multiplication.fused"],
+    "ops.triangle_multiplicative_update.fused": ["_released.multiplication.fused"],
     "ops.triangle_multiplicative_update.precision": ["kernels.multiplication.precision"],
-    "ops.triangle_multiplicative_update.problem": ["kernels.multiplication.problem"],
-    "ops.triangle_multiplicative_update.staged": ["kernels.multiplication.staged"],
+    "ops.triangle_multiplicative_update.problem": ["_released.multiplication.problem"],
+    "ops.triangle_multiplicative_update.staged": ["_released.multiplication.staged"],
 }
 RENAMED = {"Role": "TensorSpec", "Shaped": "TensorSpec"}
 

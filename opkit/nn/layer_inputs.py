@@ -53,8 +53,8 @@ def as_factor(mask: Tensor, rows: Tensor) -> Tensor:
 
 
 def for_each_example(function: Callable[..., Tensor], *inputs: tuple[Any, int]) -> Tensor:
-    """Calls `function` on each place of the first input's leading axes. Each comes with the number of its others."""
-    leading = inputs[0][0].shape[: -inputs[0][1]]
+    """Calls `function` on each place of the inputs' leading axes. Each comes with the number of its others."""
+    leading = torch.Size(torch.broadcast_shapes(*[x.shape[:-axes] for x, axes in inputs if x is not None]))
     count = leading.numel()
     columns = [[None] * max(count, 1) if x is None else _examples(x, axes, leading) for x, axes in inputs]
     results = [function(*example) for example in zip(*columns, strict=True)]

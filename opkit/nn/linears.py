@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opkit.nn.layer_inputs import in_own_dtype
 from opkit.nn.parts import Parts
 from opkit.nn.projections import Projection, project
 
@@ -71,7 +72,8 @@ def _stacked(stacks: list[list[Tensor]], dtype: torch.dtype) -> list[Tensor]:
     others = [stack for stack, ready in zip(stacks, is_ready, strict=True) if not ready]
     if not others:
         return [stack[0] for stack in stacks]
-    flat = torch.cat([tensor.flatten() for stack in others for tensor in stack]).to(dtype)
+    with in_own_dtype(others[0][0]):  # the CPU's autocast refuses to join the other 16-bit dtype
+        flat = torch.cat([tensor.flatten() for stack in others for tensor in stack]).to(dtype)
     pieces = list(flat.split([len(stack) * stack[0].numel() for stack in others]))
     return [
         stack[0] if ready else pieces.pop(0).view(-1, *stack[0].shape[1:])

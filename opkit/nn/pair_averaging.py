@@ -1,10 +1,13 @@
 """Pair-weighted averaging, by which the pairs update an MSA."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opkit import sigmoid_gate
+from opkit.errors import InputError
 from opkit.nn.glue import masked_softmax, normed
 from opkit.nn.layer_inputs import ALIGNED, at_least_fp32, check_input, for_each_example
 from opkit.nn.linears import Linears
@@ -64,6 +67,8 @@ class PairWeightedAveraging(nn.Module):
         check_input(self, "z", z, tokens, tokens, self.c_z, within=m.shape[:-3])
         if mask is not None:
             check_input(self, "mask", mask, tokens, tokens, within=m.shape[:-3], mask=True)
-        parts = {"norm": self.layernorm_m, "v": self.linear_no_bias_mv, "gate": self.linear_no_bias_mg}
+        parts: dict[str, Any] = {"norm": self.layernorm_m, "v": self.linear_no_bias_mv, "gate": self.linear_no_bias_mg}
         parts |= {"out": self.linear_no_bias_out, "pair_norm": self.layernorm_z, "pair_bias": self.linear_no_bias_z}
+        if biased := [role for role in ("v", "gate", "out") if parts[role].bias is not None]:
+            raise InputError(f"PairWeightedAveraging: its Linear for {biased[0]} has a bias, which it cannot add")
         return as_layer(pair_weighted_average, [m, z, mask], parts, 1e9)

@@ -8,7 +8,8 @@ from opkit.core import reals
 from opkit.nn.norms import LayerNorm
 from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes, with_residual
 from opkit.nn.parts import as_layer
-from opkit.nn.transitions import feed_forward
+from opkit.nn.precision import autocasted
+from opkit.nn.transitions import after_its_norm, feed_forward
 from opkit.nn.triangle_attention import TriangleAttention, TriangleAttentionEndingNode, TriangleAttentionStartingNode
 from opkit.nn.triangle_multiplication import (
     TriangleMultiplicationIncoming,
@@ -26,8 +27,12 @@ class _Transition(nn.Module):
         self.linear_out = ZeroLinear(hidden, width, bias=False)
 
     def forward(self, z: Tensor, residual: bool = False) -> Tensor:
-        parts = {"norm": self.layer_norm, "gate": self.linear_gate, "up": self.linear_up, "out": self.linear_out}
-        return as_layer(feed_forward, [z, None], parts, residual)
+        linears = {"gate": self.linear_gate, "up": self.linear_up, "out": self.linear_out}
+        if _may_skip_call(self.layer_norm, LayerNorm):
+            out = as_layer(feed_forward, [z, None], {"norm": self.layer_norm, **linears}, residual)
+            return out if residual else autocasted(out)
+        update = as_layer(after_its_norm, [self.layer_norm(z)], linears)
+        return z + update if residual else update
 
 
 class PairBlock(nn.Module):

@@ -1,16 +1,20 @@
 """What the modules on a pair representation share: their Linears, their checks, and their steps in plain torch."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opkit import dropout_add
+from opkit.core import reals
 from opkit.errors import InputError, InputTypeError
 from opkit.nn.plain_numbers import plain
 from opkit.nn.precision import cast, product_dtype
 from opkit.nn.projections import Weights
 
 _TRUNCATED_STD = 0.87962566103423978  # of a standard normal cut at -2 and 2
+_CHANCES = reals(0, 1)
 
 
 class LecunLinear(nn.Linear):
@@ -70,6 +74,14 @@ def one_batch_axis(tensor: Tensor, leading: torch.Size, kept: int) -> Tensor:
     """All but the last `kept` axes, broadcast to `leading`, as one axis."""
     last = tensor.shape[-kept:]
     return tensor.expand(*leading, *last).reshape(leading.numel(), *last)
+
+
+def checked_dropout(module: nn.Module, dropout: Any, shared_axis: Any) -> float:
+    owner = type(module).__name__
+    if type(shared_axis) is not int:
+        raise InputTypeError(f"{owner}: shared_axis must be one axis, such as -3, not {shared_axis!r}")
+    chance: float = _CHANCES.accept(dropout, f"{owner}: dropout")
+    return chance
 
 
 def with_residual(update: Tensor, z: Tensor, dropout: float, shared_axis: int) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from opkit import relu, sigmoid_gate, swiglu, transition
+from opkit.kernels.projections.launches import FUSED_WIDTHS, TILE
 from opkit.nn.adaptive_norm import AdaptiveLayerNorm, after_norm
 from opkit.nn.glue import masked_sum, normed, triple_swiglu
 from opkit.nn.layer_inputs import as_factor, check_input
@@ -13,7 +14,6 @@ from opkit.nn.pair_layers import LecunLinear, ZeroLinear, check_sizes
 from opkit.nn.parts import Parts, as_layer, nested
 from opkit.nn.precision import product_dtype
 
-_FUSED_WIDTHS = 64, 128, 256  # of `opkit.transition`, for 16-bit products
 _MOST_HIDDEN_VALUES = 2**25
 
 
@@ -23,19 +23,28 @@ def feed_forward(x: Tensor, mask: Tensor | None, parts: Parts, residual: bool = 
         update, dtype = feed_forward(x, None, parts), torch.promote_types(product_dtype(x), mask.dtype)
         factor = as_factor(mask, update)
         return masked_sum(x, factor, update) if residual else (update * factor).to(dtype)
-    if not _suits_the_op(x, len(parts["up"].weight)):
-        y, linears = normed(x, parts["norm"]), Linears(parts, product_dtype(x))
-        up = linears.of("up", y)
-        update = linears.of("out", swiglu(linears.of("gate", y), up) if "gate" in parts else relu(up))
+    if not _suits_the_op(x, parts):
+        update = after_its_norm(normed(x, parts["norm"]), parts)
         return x + update if residual else update
     norm, up, out = parts["norm"], parts["up"], parts["out"]
     weights = up.weight, out.weight, parts["gate"].weight if "gate" in parts else None
     return transition(x, norm.weight, norm.bias, *weights, up.bias, out.bias, eps=norm.eps, residual=residual)
 
 
-def _suits_the_op(x: Tensor, hidden: int) -> bool:
+def after_its_norm(y: Tensor, parts: Parts) -> Tensor:
+    """The update from the normalized x, in torch's products."""
+    linears = Linears(parts, product_dtype(y))
+    up = linears.of("up", y)
+    return linears.of("out", swiglu(linears.of("gate", y), up) if "gate" in parts else relu(up))
+
+
+def _suits_the_op(x: Tensor, parts: Parts) -> bool:
     """Where it is not fused, the op has more launches and repeats a product in backward. But it bounds the memory."""
-    is_fused = product_dtype(x).itemsize == 2 and x.shape[-1] in _FUSED_WIDTHS
+    if "gate" in parts and parts["gate"].bias is not None:  # the op has no such bias
+        return False
+    hidden, products = len(parts["up"].weight), product_dtype(x)
+    sixteen_bits = products == (torch.float16 if x.dtype == torch.float16 else torch.bfloat16)
+    is_fused = sixteen_bits and x.shape[-1] in FUSED_WIDTHS and hidden % TILE == 0
     return is_fused or (not torch.is_grad_enabled() and x.numel() // x.shape[-1] * hidden > _MOST_HIDDEN_VALUES)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from opkit import attention_inputs, gated_linear, norm_linear
-from opkit.core import random_like, reals, surely
+from opkit.core import random_like, surely
 from opkit.errors import InputError
 from opkit.nn.attention_kernels import KERNELS, OWN_KERNELS
 from opkit.nn.carrying import can_carry, inputs_carrying
@@ -18,6 +18,7 @@ from opkit.nn.pair_layers import (
     ZeroLinear,
     check_pair,
     check_sizes,
+    checked_dropout,
     torch_linear,
     torch_norm,
     with_residual,
@@ -25,8 +26,6 @@ from opkit.nn.pair_layers import (
 from opkit.nn.plain_numbers import PlainNumbers
 from opkit.nn.projections import Weights, in_pairs, weights_of
 from opkit.nn.switches import ATTENTION
-
-_CHANCES = reals(0, 1)
 
 
 class _GatedHeads(nn.Module):
@@ -76,7 +75,8 @@ class TriangleAttention(PlainNumbers):
         `chunk_size` is the most rows to attend at once, and `triangle_attention` names the kernel. x is never
         changed, whatever `inplace_safe` allows.
         """
-        return self._compute(x, mask, chunk_size, ATTENTION.choose(triangle_attention), transpose_bias=False)
+        update = self._compute(x, mask, chunk_size, ATTENTION.choose(triangle_attention), transpose_bias=False)
+        return update.contiguous()  # callers view it, whatever the layout of x
 
     def add_to(
         self,
@@ -96,7 +96,7 @@ class TriangleAttention(PlainNumbers):
         Protenix or OpenFold makes an ending node of a starting one. OpenFold3's also sets `transpose_bias`, which swaps
         the two token axes of the pair bias.
         """
-        kernel, dropout = ATTENTION.choose(kernel), _CHANCES.accept(dropout, f"{type(self).__name__}: dropout")
+        kernel, dropout = ATTENTION.choose(kernel), checked_dropout(self, dropout, shared_axis)
         if dropout > 0 and (kernel == "torch" or chunk_size is not None or shared_axis not in (-3, -2)):
             update = self._compute(x, mask, chunk_size, kernel, transpose_bias, transposed)
             return with_residual(update, x, dropout, shared_axis)

@@ -16,6 +16,7 @@ from opkit.nn.pair_layers import (
     ZeroLinear,
     check_pair,
     check_sizes,
+    checked_dropout,
     one_batch_axis,
     torch_linear,
     torch_norm,
@@ -88,6 +89,7 @@ class TriangleMultiplicativeUpdate(PlainNumbers):
     ) -> Tensor:
         """z + dropout(update), with one dropout mask for all places along `shared_axis` of z."""
         kernel, parts = MULTIPLICATION.choose(kernel), self._checked_parts(z, mask)
+        dropout = checked_dropout(self, dropout, shared_axis)
         axis = shared_axis - z.dim() if shared_axis >= 0 else shared_axis
         # The kernels have no fp16 products for an fp32 residual, and share dropout only along a token axis.
         beside_z = (z.dtype, torch.bfloat16 if z.dtype == torch.float32 else z.dtype)

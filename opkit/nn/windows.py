@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opkit.errors import InputError
+
 _BEYOND = -1e9  # the logit of a key beyond either end
 
 
@@ -11,6 +13,8 @@ class Windows:
     """Arranges tensors `[*, atoms, C]` by blocks. The keys' windows are overlapping views."""
 
     def __init__(self, atoms: int, queries: int, keys: int) -> None:
+        if not atoms:
+            raise InputError("attention in windows needs at least one atom")
         self._atoms, self._block, self._seen = atoms, queries, keys
         self._margin, self._spare = (keys - queries) // 2, -atoms % queries
 

@@ -145,7 +145,7 @@ def test_logits_that_rise_from_tile_to_tile(on_hopper, copies, kernel_device, dt
 
 
 def test_a_row_has_the_same_bits_beside_any_other(on_hopper, kernel_device):
-    """At this width rows step together. Here one keeps overflowing its base, one is masked, and one has a tile of masked keys."""
+    """At this width rows step together. One keeps overflowing its base, one is masked, and two have a masked tile."""
     q, k, v, bias, mask = draw_triangle(kernel_device, (5, 1), 20, 128, width=16, dtype=torch.bfloat16)
     k[0] *= 1 + 8 * (torch.arange(128, device=kernel_device)[:, None] // 32)
     mask[2], mask[3:, ..., 64:96] = False, False

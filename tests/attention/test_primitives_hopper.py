@@ -46,6 +46,8 @@ template <class T, int Width> __device__ void both(float* out, const T* a, const
   extern "C" __global__ void T##_##Width(float* out, const T* a, const T* b) { both<T, Width>(out, a, b); }
 BOTH(half, 32) BOTH(bfloat16, 16) BOTH(bfloat16, 32) BOTH(bfloat16, 64)
 
+__device__ void with_a_named_type(float (&c)[4][4], SharedTile<half> a) { start_dots<half>(c, a, a); }
+
 extern "C" __global__ void add(float* out, const float* values, const float*) {
   const float* const mine = values + 4 * threadIdx.x;
   atomic_add_four(out + threadIdx.x % 2 * 4, {mine[0], mine[1], mine[2], mine[3]});

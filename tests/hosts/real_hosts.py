@@ -15,7 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 import opkit
 from benchmarks import train_pairformer, whole_models
 from benchmarks.agreement import MODES, step, without_dropout, worst_error
-from benchmarks.stacks import PINNED, STACKS
+from benchmarks.hosts import load
+from benchmarks.stacks import PINNED, STACKS, with_random_weights
 from opkit.backends.device import launch_counts
 from opkit.nn import patch
 
@@ -142,3 +143,24 @@ def test_the_benchmark_prints_its_table(monkeypatch, capsys):
     whole_models.main()
     _, _, model, error, _, milliseconds, mebibytes, _ = capsys.readouterr().out.splitlines()[-1].split("|")
     assert model.strip() == "patched" and float(error) < TOLERANCE and min(float(milliseconds), float(mebibytes)) > 0
+
+
+def patched_copy(module):
+    shipped = with_random_weights(lambda: module, "cpu")
+    patched = copy.deepcopy(shipped)
+    assert "" in patch(patched).swapped
+    return shipped, patched
+
+
+def test_the_pairs_may_have_a_larger_batch_than_the_msa():
+    shipped, patched = patched_copy(load("boltz.model.layers.pair_averaging").PairWeightedAveraging(8, 4, 2, 2))
+    inputs = torch.randn(1, 3, 5, 8), torch.randn(2, 5, 5, 4), torch.ones(2, 5, 5)
+    torch.testing.assert_close(patched(*inputs), shipped(*inputs))
+
+
+@pytest.mark.parametrize("package", ["boltz.model", "openfold3.core.model"])
+def test_an_outer_product_keeps_its_dtype_under_fp16_autocast(package):
+    modules = patched_copy(load(f"{package}.layers.outer_product_mean").OuterProductMean(8, 4, 4))
+    with torch.autocast("cpu", torch.float16):
+        shipped, patched = (module(torch.randn(1, 3, 5, 8), torch.ones(1, 3, 5)) for module in modules)
+    assert patched.dtype == shipped.dtype

@@ -195,3 +195,25 @@ def test_an_empty_input_gives_what_the_formula_does(shape):
     for case, inputs in (("outer product", [m]), ("averaging", [m, z]), ("transition", [m])):
         ours, theirs = both(case)
         torch.testing.assert_close(ours(*inputs), theirs(*inputs))
+
+
+def test_a_transition_adds_its_gates_bias_at_a_fused_width():
+    layer, x = randomized(opkit.nn.Transition(64, 1)), torch.randn(3, 64)
+    layer.linear_no_bias_a.bias = torch.nn.Parameter(torch.ones(64))
+    expected = layer(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert error([layer(x)], [expected]) < 0.02
+
+
+def test_a_bias_that_the_averaging_cannot_add_is_refused():
+    layer, (inputs, _) = both("averaging")[0], draw("averaging")
+    layer.linear_no_bias_mg.bias = torch.nn.Parameter(torch.ones(6))
+    with pytest.raises(InputError, match="Linear for gate has a bias"):
+        layer(*inputs)
+
+
+def test_parameters_may_have_the_other_16_bit_dtype():
+    layer, (inputs, _) = both("conditioned transition")[0].bfloat16(), draw("conditioned transition")
+    with torch.autocast("cpu", torch.float16):
+        found = layer(*inputs)
+    assert error([found], [layer.float()(*inputs)]) < 0.01

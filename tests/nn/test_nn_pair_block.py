@@ -105,3 +105,29 @@ def test_the_example_compares_the_switches(capsys, monkeypatch):
     for name in ("opkit", "triattention"):
         *_, first, _, last, loss_gap, gradient_gap = rows[name]
         assert float(last) < float(first) and float(loss_gap) < 1e-3 and float(gradient_gap) < 1e-4
+
+
+def test_the_transition_calls_a_norm_that_was_put_in_its_place():
+    block, z = opkit.nn.PairBlock(8, 8, 4, 2), torch.randn(3, 3, 8)
+    layer = block.transition
+    layer.layer_norm = torch.nn.RMSNorm(8)
+    plain_pair.randomize(layer)
+    y = layer.layer_norm(z)
+    update = layer.linear_out(torch.nn.functional.silu(layer.linear_gate(y)) * layer.linear_up(y))
+    torch.testing.assert_close((layer(z), block(z)), (update, z + update))
+
+
+def test_the_transitions_update_has_the_dtype_of_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert opkit.nn.PairBlock(64, 8, 4, 2).transition(torch.randn(2, 2, 64)).dtype == torch.bfloat16
+
+
+def test_an_attentions_update_of_a_transposed_pair_is_contiguous():
+    assert opkit.nn.TriangleAttention(8, 4, 2)(torch.randn(4, 4, 8).transpose(0, 1)).is_contiguous()
+
+
+@pytest.mark.parametrize("name", ["tri_mul_out", "tri_att_start"])
+@pytest.mark.parametrize("wrong", [{"dropout": -0.5}, {"shared_axis": None}])
+def test_a_sums_wrong_argument_is_named(name, wrong):
+    with pytest.raises(opkit.errors.OpkitError, match=next(iter(wrong))):
+        getattr(opkit.nn.PairBlock(8, 8, 4, 2), name).add_to(torch.randn(3, 3, 8), kernel="torch", **wrong)

@@ -222,6 +222,24 @@ def test_a_frozen_folder_runs_its_kernels(name, kernel_device):
     assert_folder_runs(name, kernel_device)
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(8, torch.float32), (64, torch.bfloat16)], ids=["staged", "fused"])
+def test_a_copy_of_the_multiplication_runs_its_own_kernels(width, dtype, kernel_device):
+    """It imports the built-in's launches, which were written for the kernels that it holds."""
+
+    def draw(*shape):
+        return torch.randn(shape, device=kernel_device, dtype=dtype, requires_grad=True)
+
+    rows = {"p_in": 2 * width, "g_in": 2 * width, "p_out": width, "g_out": width}
+    x, weights = draw(4, 4, width), {f"{name}_weight": draw(count, width) / 8 for name, count in rows.items()}
+    copy, incoming = opkit.load(FOLDERS / "copied_multiplication"), torch.randn_like(x)
+    found = copy(x, **weights)
+    with opkit.backend("reference"):
+        expected = opkit.triangle_multiplicative_update(x, **weights)
+    results = ((out, *torch.autograd.grad(out, (x, *weights.values()), incoming)) for out in (found, expected))
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() < max(4 * torch.finfo(dtype).eps, 1e-5) * theirs.norm()
+
+
 def build_with_headers(name, headers, tmp_path):
     """Build a copy of a frozen folder whose op.cu first includes each header and uses its names."""
     lines = []

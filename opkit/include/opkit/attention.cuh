@@ -19,8 +19,7 @@
 
 // A variant has the portable kernels or Hopper's.
 #if OPKIT_VARIANT_hopper
-#include <opkit/attention/hopper_backward.cuh>
-#include <opkit/attention/hopper_forward.cuh>
+#include <opkit/attention/hopper.cuh>
 #define OPKIT_ATTENTION_MAP(tensor) const __grid_constant__ opkit::TensorMap tensor##_boxes
 #define OPKIT_ATTENTION_KERNEL(name, Problem, pass, ...)                                                          \
   OPKIT_KERNEL(name##_hopper_##pass, opkit::attention::hopper::threads, 1)(                                       \

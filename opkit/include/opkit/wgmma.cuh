@@ -69,6 +69,11 @@ OPKIT_INLINE void start_dots(float (&c)[4][4], SharedTile<T, Width> a, SharedTil
     OPKIT_PRODUCT(4, 32, "+f", 1, "%16, %17", "0, 0", "l"(a.descriptor(32 * k)), "l"(b.descriptor(32 * k)));
 }
 
+// For a call that names the type.
+template <class T, class Tile> OPKIT_INLINE void start_dots(float (&c)[4][4], Tile a, Tile b) {
+  start_dots<false>(c, a, b);
+}
+
 // Starts c += a (64 x 32, in registers) x b (32 rows). If c has 8 more columns than b, they are the first of `more`:
 // a tile of 16 rows, which lies after b, and serves both halves of the depth. With ones there, they gain a's row sums.
 template <class T, int Width, int N>

@@ -19,7 +19,7 @@ from opkit.nn.pair_averaging import pair_weighted_average
 from opkit.nn.pair_bias_attention import Attending, biased_attention, msa_attention
 from opkit.nn.parts import Parts, as_layer, within
 from opkit.nn.patching.modules import HostArguments, PatchedAttention, PatchedMultiplication, at
-from opkit.nn.precision import product_dtype
+from opkit.nn.precision import product_dtype, under_autocast
 from opkit.nn.token_blocks import token_block
 from opkit.nn.transitions import conditioned_feed_forward, feed_forward
 
@@ -135,6 +135,10 @@ class PatchedMSAAttention(PatchedLayer):
 
 class PatchedOuterProduct(PatchedLayer):
     count_eps: float | None
+
+    def _is_foreign(self, given: Given) -> bool:
+        """Some hosts then return fp32, but only on a GPU, where no trial sees it."""
+        return under_autocast(given["m"]) and product_dtype(given["m"]) == torch.float16
 
     def _result(self, parts: Parts, given: Given) -> Tensor:
         return as_layer(outer_product_mean, [given["m"], given["mask"]], parts, self.count_eps)

@@ -84,7 +84,7 @@ class PatchedAttention(HostCall, TriangleAttention):
         x, mask = given[self.host_arguments[0]], self._option(given, "mask")
         unchunked = self.unchunked_by is not None and given[self.unchunked_by[0]] != self.unchunked_by[1]
         chunk_size = None if unchunked else self._option(given, "chunk_size")
-        return self.update(x, mask, chunk_size, bool(self._option(given, "transpose_bias")))
+        return self.update(x, mask, chunk_size, bool(self._option(given, "transpose_bias"))).contiguous()
 
     def update(self, x: Tensor, mask: Tensor | None, chunk_size: int | None, transpose_bias: bool) -> Tensor:
         return self._compute(x, mask, chunk_size, ATTENTION.choose(self.kernel), transpose_bias)

@@ -71,7 +71,8 @@ def attention_inputs(
             f"none, not {count} weights and {0 if biases is None else len(biases)} biases"
         )
     x, autocast = with_autocast(x)
-    parameters = [tensor for pair in zip(weights, biases or [None] * count, strict=True) for tensor in pair]
+    biases = [None] * count if biases is None else biases
+    parameters = [tensor for pair in zip(weights, biases, strict=True) for tensor in pair]
     if count == 4:
         parameters += [weights[0].detach()[:0] if isinstance(weights[0], Tensor) else None, None]
     results: tuple[Tensor, ...] = _op(x, norm_weight, norm_bias, *parameters, eps, autocast, carry)

@@ -71,7 +71,7 @@ def gated_linear(
     """
     p = _CHANCES.accept(dropout, "gated_linear: dropout")
     _check(gate=gate, values=values, weight=weight, **({} if residual is None else {"residual": residual}))
-    if key is not None and not (isinstance(key, Tensor) and key.dim() == 0):
+    if key is not None and not (isinstance(key, Tensor) and key.dim() == 0 and not key.is_floating_point()):
         raise InputError("gated_linear: key must be what random_like gives for a 0-d tensor")
     shape = (*values.shape[:-1], *weight.shape[:1])
     if gate.shape != values.shape or not values.dim() or (residual is not None and residual.shape != shape):

@@ -1,4 +1,4 @@
-// The loop of the Hopper kernels' working warpgroups, for 16-bit types and a bias of tiles that the rows share.
+// The loop of the Hopper kernels' working warpgroups, for 16-bit types and one bias of tiles.
 // One load of the bias into registers serves all of a warpgroup's rows, and its gradient is summed over them there.
 #pragma once
 
