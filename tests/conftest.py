@@ -28,6 +28,8 @@ COPIED_OPS["sample"] = "effects"
 # On the emulator each of these compiles several generated ops.
 DEEP_TRANSFORMS = re.compile(r"third_order|hessian|backward3|(jvp|jacfwd|jacrev)_(jvp|jac)|forward_over_backward")
 LARGE_OPS = ("triangle", "attention", "transition", "gated_linear", "norm_linear")
+# These take long to compile, and layer_norm, softmax and amax run the same loops in the quick tests.
+SLOW_ROWWISE_OPS = ("add_bias_layer_norm", "amin", "cross_entropy", "log_softmax", "logsumexp", "rms_norm")
 
 
 def is_slow_by_kind(item):
@@ -35,7 +37,8 @@ def is_slow_by_kind(item):
     if item.path.name == "mod.py":
         name = item.path.parent.name
         grows_inputs = item.name == "sanitized-coverage" and not name.startswith("_template")
-        return grows_inputs or (name.startswith(LARGE_OPS) and item.name.startswith(("sanitized", "emulator")))
+        runs_kernels = item.name.startswith(("sanitized", "emulator", "kernel_runs"))
+        return grows_inputs or (runs_kernels and (name.startswith(LARGE_OPS) or name in SLOW_ROWWISE_OPS))
     return "emulator" in item.name and DEEP_TRANSFORMS.search(item.name)
 
 
