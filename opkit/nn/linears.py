@@ -49,7 +49,8 @@ class Linears:
         if role not in self._waiting:
             joined = [roles for roles in self._products if self._input[roles[0]] == self._input[role]]
             if joined == [(role,)]:  # `project` would give a view that a host may not write to, as dropout does
-                return F.linear(x.to(self.dtype), *self._products[(role,)][:2])
+                only = self._products[(role,)]
+                return F.linear(x.to(self.dtype), only.weight, only.bias)
             results = project(x.to(self.dtype), *[self._products[roles] for roles in joined])
             self._waiting.update(zip([each for roles in joined for each in roles], results, strict=True))
         return self._waiting.pop(role)

@@ -63,7 +63,7 @@ def random_like(tensor: Tensor, shared_dims: int | Sequence[int] = ()) -> Tensor
 
     In an element-wise op, one number can serve all places along `shared_dims`.
     """
-    if not isinstance(tensor, Tensor | Proxy):
+    if not isinstance(tensor, (Tensor, Proxy)):  # the compiler of torch 2.7 cannot trace a union
         raise InputTypeError(f"random numbers take their shape from a tensor, not from a {type(tensor).__name__}")
     dims = tuple(shared_dims) if isinstance(shared_dims, Sequence) else (shared_dims,)
     if not all(type(dim) is int for dim in dims):

@@ -104,7 +104,8 @@ class Lists:
         return tensors
 
     def _length(self, tensors: Tensors) -> int:
-        return (len(tensors) - self._listed.count(False)) // self._listed.count(True)
+        lists = sum(self._listed)
+        return (len(tensors) - (self._count - lists)) // lists
 
     def _for_each(self, tensors: Tensors, value: Callable[[str, str], Any]) -> list[Any]:
         """A value for each of the flat tensors, from its argument's name and its index there, such as "[2]"."""

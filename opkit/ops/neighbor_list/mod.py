@@ -19,7 +19,7 @@ _USUAL_ATOMS = 9
 
 def _check(t: Any) -> None:
     """Symbols are checked when the graph runs."""
-    if isinstance(t.cutoff, int | float) and not 0 < t.cutoff < math.inf:
+    if isinstance(t.cutoff, (int, float)) and not 0 < t.cutoff < math.inf:
         raise InputError(f"neighbor_list: cutoff must be positive and finite, not {t.cutoff}")
     if t.cell is not None and (t.batch is None or not t.own_cells) and t.sizes.B != 1:
         raise InputError(f"neighbor_list: there are {t.sizes.B} cells, so batch must say which one each atom is in")
@@ -107,7 +107,7 @@ def _periodicity(pbc: Any, device: torch.device) -> tuple[Tensor | None, int]:
     """As a tensor [B, 3], or else as a bit for each axis that is open. Plain bools need no copy to the GPU."""
     if isinstance(pbc, bool):
         return None, 0 if pbc else 0b111
-    if isinstance(pbc, list | tuple) and len(pbc) == 3 and all(isinstance(each, bool) for each in pbc):
+    if isinstance(pbc, (list, tuple)) and len(pbc) == 3 and all(isinstance(each, bool) for each in pbc):
         return None, sum(1 << k for k in range(3) if not pbc[k])
     try:
         flags = torch.as_tensor(pbc, device=device)
