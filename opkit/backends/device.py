@@ -16,8 +16,9 @@ from opkit.errors import LaunchError
 
 Dim3 = tuple[int, int, int]
 
-# Takes the values for its packer and queues the kernel.
+# Takes an address and gives the tensor map for it.
 Mapper = Callable[[int], bytes]
+# Takes the values for its packer and queues the kernel.
 Launcher = Callable[..., None]
 
 # Launches so far by (backend, op): how tests prove that a kernel ran.
