@@ -14,7 +14,9 @@ from opkit.testing.cases import Case, Drawn
 from opkit.testing.checks import CHECKS
 from opkit.testing.trial import Trial, deterministic
 from tests.attention.plain import (
+    BOUNDS,
     assert_agrees,
+    assert_near,
     assert_same_bits,
     draw_qkv,
     draw_triangle,
@@ -144,8 +146,19 @@ def test_logits_that_rise_from_tile_to_tile(on_hopper, copies, kernel_device, dt
     )
 
 
+def test_a_sum_that_backward_takes_off_keeps_all_its_digits(on_hopper, kernel_device):
+    """grad_out . out is beyond fp16's range here, and a key's grad_out . v differs from it by about a thousandth."""
+    q, k, v, bias, _ = draw_triangle(kernel_device, (4, 1), 40, 64, width=32, dtype=torch.float16)
+    k, v, bias = 0 * k, 128 + v.sign(), 0 * bias  # every weight is 1 / 64, and so out is exact
+    v[..., 32:, :] = 256 - v[..., :32, :]
+    upstream = torch.randint_like(q, 16, 32)
+    found = results(on_hopper("triangle_attention"), (q, k, v, bias), upstream)
+    expected = results(plain_triangle, [t.double() for t in (q, k, v, bias)], upstream.double())
+    assert_near(found, expected, BOUNDS[torch.float16])
+
+
 def test_a_row_has_the_same_bits_beside_any_other(on_hopper, kernel_device):
-    """At this width rows step together. One keeps overflowing its base, one is masked, and two have a masked tile."""
+    """A warpgroup has several rows. One keeps overflowing its base, one is masked, and two have a masked tile."""
     q, k, v, bias, mask = draw_triangle(kernel_device, (5, 1), 20, 128, width=16, dtype=torch.bfloat16)
     k[0] *= 1 + 8 * (torch.arange(128, device=kernel_device)[:, None] // 32)
     mask[2], mask[3:, ..., 64:96] = False, False
@@ -162,6 +175,15 @@ def test_the_mask_replaces_a_logit(on_hopper, kernel_device, hidden):
     expected = assert_agrees(on_hopper("triangle_attention"), plain_triangle, (q, k, v, bias, mask))
     bias[..., 32:70] = hidden
     assert_same_bits(results(on_hopper("triangle_attention"), (q, k, v, bias, mask)), expected)
+
+
+def test_no_queries(on_hopper, kernel_device):
+    q, k, v, bias, mask = draw_triangle(kernel_device, (2, 1), 9, 40, width=32, dtype=torch.bfloat16)
+    attend = on_hopper("triangle_attention")
+    assert_agrees(attend, plain_triangle, (q, k, v, bias, mask))
+    _, _, grad_k, grad_v, _ = results(attend, (q[..., :0, :], k, v, bias[..., :0, :], mask))
+    assert not grad_k.any()
+    assert not grad_v.any()
 
 
 def test_masked_and_empty_rows(hopper, copies, kernel_device):

@@ -48,6 +48,24 @@ BOTH(half, 32) BOTH(bfloat16, 16) BOTH(bfloat16, 32) BOTH(bfloat16, 64)
 
 __device__ void with_a_named_type(float (&c)[4][4], SharedTile<half> a) { start_dots<half>(c, a, a); }
 
+// out (64 x 32) gains a (64 x 16) x the 8 rows of b, twice over.
+extern "C" __global__ void thin(float* out, const half* a, const half* b) {
+  __shared__ __align__(512) half tile[8 * 32];
+  for (int i = threadIdx.x; i < 8 * 32; i += 128) tile[swizzled(i / 32, i % 32)] = b[i];
+  fence_shared();
+  __syncthreads();
+  const int row = threadIdx.x / 32 * 16 + lane_index() / 4, column = lane_index() % 4 * 2;
+  const auto at = [&](int i) -> float& { return out[(row + i / 2 % 2 * 8) * 32 + i / 4 * 8 + column + i % 2]; };
+  float sums[4][4];
+  unsigned own[4];
+  for (int i = 0; i < 4; ++i) own[i] = *(const unsigned*)(a + (row + i % 2 * 8) * 16 + i / 2 * 8 + column);
+  for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] = at(i);
+  pin(own), pin(sums);
+  fence_registers(), start_thin(sums, own, SharedTile<half>::at(tile));
+  commit_products(), wait_for_products(), pin(sums);
+  for (int i = 0; i < 16; ++i) at(i) = sums[i / 4][i % 4];
+}
+
 extern "C" __global__ void add(float* out, const float* values, const float*) {
   const float* const mine = values + 4 * threadIdx.x;
   atomic_add_four(out + threadIdx.x % 2 * 4, {mine[0], mine[1], mine[2], mine[3]});
@@ -60,7 +78,7 @@ PRODUCTS = ("half_32", "bfloat16_16", "bfloat16_32", "bfloat16_64")
 def unit(tmp_path_factory):
     source = tmp_path_factory.mktemp("wgmma") / "op.cu"
     source.write_text(SOURCE)
-    entries = tuple(Entry(symbol, (Param("pointer", "int", 8, 8),) * 3) for symbol in (*PRODUCTS, "add"))
+    entries = tuple(Entry(symbol, (Param("pointer", "int", 8, 8),) * 3) for symbol in (*PRODUCTS, "thin", "add"))
     return Unit("wgmma", "wgmma", "", source, "", entries, min_arch=90, exact_arch="90a")
 
 
@@ -85,6 +103,11 @@ def test_products(run, symbol):
     dots, sums = run(symbol, out, a.to(dtype), b.to(dtype)).split([32, width + 8], 1)
     assert torch.equal(dots, 2 * a @ b.T)
     assert torch.equal(sums, out[:, 32:] + dots.to(dtype).float() @ torch.cat([b, torch.ones(32, 8)], 1))
+
+
+def test_a_thin_product(run):
+    out, a, b = (torch.randint(-9, 10, shape).float() for shape in ((64, 32), (64, 16), (8, 32)))
+    assert torch.equal(run("thin", out, a.half(), b.half()), out + a @ b.repeat(2, 1))
 
 
 def test_atomic_add_four(run):

@@ -26,11 +26,12 @@ template <class T, int Width = 32> struct SharedTile {
   }
   OPKIT_INLINE SharedTile down(int rows) const { return {start + Width / 8 * rows}; }  // a multiple of 8 rows
 
-  // The swizzle of whole rows, and the step between groups of 8. Further columns lie `beside` units further on.
+  // It has the swizzle of whole rows. The next 8 rows lie `Below` units further on, and further columns `beside` units.
+  template <unsigned Below = Width>
   OPKIT_INLINE unsigned long long descriptor(int bytes, unsigned beside = 32) const {
     constexpr unsigned swizzle = Width == 64 ? 1 : Width == 32 ? 2 : 3;
     unsigned long long bits;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(start + bytes / 16 + (beside << 16)), "n"(swizzle << 30 | Width));
+    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(start + bytes / 16 + (beside << 16)), "n"(swizzle << 30 | Below));
     return bits;
   }
 };
@@ -94,6 +95,11 @@ OPKIT_INLINE void start_weighted(float (&c)[N][4], const unsigned (&a)[2][4], Sh
   }
 }
 
+// Starts c += a (64 x 16, in registers) x b, whose 8 rows serve both halves of the depth.
+template <class T> OPKIT_INLINE void start_thin(float (&c)[4][4], const unsigned (&a)[4], SharedTile<T> b) {
+  OPKIT_PRODUCT(4, 32, "+f", 1, "{%16, %17, %18, %19}, %20", "1", OPKIT_FOUR("r", a), "l"(b.template descriptor<0>(0)));
+}
+
 // Where products do not run in the background, these have nothing to order.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define OPKIT_ON_HOPPER(...) asm volatile(__VA_ARGS__)
@@ -108,6 +114,7 @@ template <int N> OPKIT_INLINE void pin(float (&c)[N][4]) {
     OPKIT_ON_HOPPER("" : OPKIT_FOUR("+f", c[n]));
   }
 }
+OPKIT_INLINE void pin(unsigned (&a)[4]) { OPKIT_ON_HOPPER("" : OPKIT_FOUR("+r", a)); }
 OPKIT_INLINE void pin(unsigned (&a)[2][4]) { OPKIT_ON_HOPPER("" : OPKIT_FOUR("+r", a[0]), OPKIT_FOUR("+r", a[1])); }
 
 // Goes between writing registers and starting a product that uses them.

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from opkit.core import compute_dtype
+from opkit.core import ceil_div, compute_dtype
 from opkit.core.custom import Variant
 
 WIDTHS = (8, 16, 32, 64, 128)
@@ -14,7 +14,7 @@ PASSES = ("forward", "query_gradient", "key_gradients", "bias_gradient")
 HOPPER_PASSES = PASSES[:3]
 
 PADDING = 64  # a packed bias's rows are a multiple of this long
-TOKEN_VALUES = 3  # `token_values` in hopper_loads.cuh
+QUERY_STEP_FLOATS = 112  # the size of `QueryStep` in hopper_loads.cuh
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,6 @@ class Pipeline:
     rows: int  # of one warpgroup
     stages: int
     held_buffers: int = 1
-    together: int = 1  # rows that share their waits and branches
-    weighing: int = 0  # the most warpgroups that take exponentials at once, or 0 for all
 
     @property
     def block(self) -> Block:
@@ -132,10 +130,10 @@ class Pipeline:
 
 # By the head width, and whether rows share the bias. Each has those of HOPPER_PASSES.
 HOPPER_PIPELINES = {
-    (16, True): [Pipeline(3, 1, 4, 4, together=2, weighing=2), Pipeline(3, 1, 4, 4), Pipeline(3, 1, 4, 4)],
-    (32, True): [Pipeline(2, 2, 2, 5), Pipeline(3, 1, 3, 4), Pipeline(3, 1, 2, 4)],
-    (64, True): [Pipeline(3, 1, 2, 4, together=2, weighing=2), Pipeline(3, 1, 2, 3), Pipeline(3, 1, 1, 4, weighing=2)],
-    (128, True): [Pipeline(2, 1, 2, 3), Pipeline(2, 1, 2, 2, weighing=1), Pipeline(2, 1, 1, 4, weighing=1)],
+    (16, True): [Pipeline(2, 2, 3, 4, 2), Pipeline(3, 1, 4, 4), Pipeline(3, 1, 4, 4)],
+    (32, True): [Pipeline(2, 2, 2, 4, 2), Pipeline(3, 1, 3, 4), Pipeline(3, 1, 2, 4)],
+    (64, True): [Pipeline(3, 1, 2, 4), Pipeline(3, 1, 2, 3), Pipeline(3, 1, 1, 4)],
+    (128, True): [Pipeline(2, 1, 2, 3), Pipeline(2, 1, 2, 2), Pipeline(2, 1, 1, 4)],
     (32, False): [Pipeline(2, 1, 1, 8, 2)] * 3,
     (64, False): [Pipeline(2, 1, 1, 6, 2)] * 3,
     (128, False): [Pipeline(2, 1, 1, 4)] * 3,
@@ -164,11 +162,11 @@ class Hopper:
         """Enough for `Shared` in hopper_loads.cuh."""
         pipeline, row_bytes = self.pipeline(name), 2 * self.width
         block, held_tensors = pipeline.block, 1 if name == "forward" else 2
-        values = TOKEN_VALUES if name == "key_gradients" else 1
-        stage = 32 * (block.rows * (2 * row_bytes + 4 * values) + 4 * block.held)
+        of_row = 2 * 32 * row_bytes + (1024 if name == "key_gradients" else 128)
+        stage = ceil_div(block.rows * of_row + 32 * 4 * block.held + 16, 1024) * 1024
         held = held_tensors * block.rows * block.held * row_bytes
-        barriers = 16 * (pipeline.stages + pipeline.token_groups * pipeline.row_groups * pipeline.held_buffers)
-        return pipeline.held_buffers * held + pipeline.stages * stage + 32 * self.panel + barriers
+        rest = 1024 + 2048 * (name == "forward")  # the tile of ones, and barriers
+        return pipeline.held_buffers * held + pipeline.stages * stage + rest
 
     def variants(self, op: str) -> list[Variant]:
         common = {"hopper": True, "width": self.width, "tf32": False, "step": 32}

@@ -18,7 +18,7 @@ from opkit.kernels.attention.shapes import (
     HOPPER_PIPELINES,
     PADDING,
     PASSES,
-    TOKEN_VALUES,
+    QUERY_STEP_FLOATS,
     WIDTHS,
     Hopper,
     Kernel,
@@ -52,10 +52,10 @@ def kernels(op: str) -> dict[str, Any]:
 
 
 def _boxes(hopper: Hopper, name: str, key: str, tensor: Tensor) -> Boxes:
-    """A square of the bias, a warpgroup's part of a tensor that the pass holds, or one stage of one that it streams."""
+    """32 keys of the bias, a warpgroup's part of a tensor that the pass holds, or one stage of one that it streams."""
     pipeline = hopper.pipeline(name)
     if key == "bias":
-        rows, tokens, columns = 1, 32, 32
+        rows, tokens, columns = 1, 32 if name == "key_gradients" else pipeline.block.held, 32
     elif (key in ("k", "v")) == (name == "key_gradients"):
         rows, tokens, columns = pipeline.rows, 64, hopper.panel
     else:
@@ -251,7 +251,7 @@ class Attention:
         of_tiles = of_tiles if whole is None else []
         kept = {}
         if self._hopper:
-            length = ceil_div(self._queries, PADDING) * PADDING * TOKEN_VALUES
+            length = ceil_div(self._queries, PADDING) * PADDING // 32 * QUERY_STEP_FLOATS
             kept["streamed_values"] = gpu.scratch((*operands.slices, length), gpu.real)
         if not self._hopper or (of_tiles and not atomic):
             kept["delta"] = gpu.scratch(tensors["top"].shape, gpu.real)

@@ -33,6 +33,15 @@ struct DeltaShare {
   }
 };
 
+// Three bfloat16 values add up to a float exactly. Of four neighbouring lanes, this gives the first three one each.
+OPKIT_INLINE unsigned short own_part(Real value) {
+  const int t = lane_index() % 4;
+#pragma unroll
+  for (int i = 0; i < QueryStep::parts - 1; ++i)
+    if (i < t) value -= __uint_as_float(__float_as_uint(value) & 0xffff0000);
+  return t < QueryStep::parts ? __float_as_uint(value) >> 16 : 0;
+}
+
 // Works out the values of a warp's queries, and writes them where the other kernels read them.
 template <class S> OPKIT_INLINE void prepare_queries(const Arguments& p, const S& stream, QueryValues (&queries)[rows][2]) {
   DeltaShare shares[rows][2];
@@ -46,9 +55,11 @@ template <class S> OPKIT_INLINE void prepare_queries(const Arguments& p, const S
     query.delta = shares[r][half].total(p.v_width);
     store_if(bool(p.delta) & stream.exists(r, half) & (t == 0), stream.token_in(p.delta, r, half), query.delta);
     query = stream.exists(r, half) ? query.folded() : QueryValues{};
-    store_if(stream.exists(r) & (token < packed_row(p.queries) / 16) & (t < token_values),
-             stream.in(p.streamed_values, r, (token / 32u * token_values + t) * 32 + lane_order(token % 32u)),
-             t == 0 ? query.top : t == 1 ? query.log_total : query.delta);
+    const bool is_streamed = stream.exists(r) & (token < packed_row(p.queries) / 16);
+    auto& own = *reinterpret_cast<QueryStep*>(stream.in(p.streamed_values, r, token / 32u * sizeof(QueryStep) / sizeof(Real)));
+    store_if(is_streamed & (t < 2), (t ? own.log_total : own.top) + lane_order(token % 32u), t ? query.log_total : query.top);
+    store_if(is_streamed & (t < QueryStep::parts),
+             own.delta + swizzled(QueryStep::first_row + t, token % 32u) - QueryStep::first_row * step, own_part(query.delta));
   });
 }
 
@@ -59,48 +70,41 @@ template <class P> OPKIT_INLINE void query_gradient(const P& p, const Work& work
     prefetch(slice.in(p.q, query)), prefetch(slice.in(p.grad_out, query)), prefetch(slice.in(p.out, query));
     prefetch(&slice.at(p.top, query)), prefetch(&slice.at(p.log_total, query));
   };
-  run_block<Shared<2, false>>(p, work, ahead, [&](auto& stream) {
+  run_block<Shared<2, StagedKeys>>(p, work, ahead, [&](auto& stream) {
     QueryValues queries[rows][2];
     prepare_queries(p, stream, queries);
     bool has_tops = false;
     each_row<rows>([&](int r, int half, int) { has_tops |= queries[r][half].top != 0; });
-    has_tops = __any_sync(~0u, has_tops);
+    const unsigned with_tops = __ballot_sync(~0u, has_tops);
 
-    Scores products[together], slopes[together], of_bias;
+    unsigned deltas[rows][4] = {};  // times a tile of ones, their parts add up
+    each_row<rows>([&](int r, int half, int) { deltas[r][half] = own_part(queries[r][half].delta); });
+
+    Scores products, slopes, of_bias;
     Real sums[rows][1][width_steps][4] = {};
-    Weights rounded[together] = {};
-    for (auto& row : rounded) pin(row);
-    for (auto& row : sums) pin(row[0]);
+    Weights rounded = {};
+    pin(rounded);
+    for (int r = 0; r < rows; ++r) pin(deltas[r]), pin(sums[r][0]);
     Real* const bias_sums = stream.slice(0).in(p.sums) + int64(stream.first / 16) * packed_row(p.keys) + 4 * lane_index();
     const bool adds_bias = p.sums && stream.first < p.queries;
     const auto begin = [&](const Item& item) {
-      stream.template start_scores<0>(products[item.r % together], item);
-      stream.template start_scores<1>(slopes[item.r % together], item);
+      stream.template start_scores<0>(products, item), stream.template start_scores<1>(slopes, item);
+      start_thin(slopes[0], deltas[item.r], ThinTile{stream.ones()});
     };
-    const auto weigh = [&](auto items) {
-      Scores logits[together];
-      unsigned kept_by_all = ~0u;
-      each_together([&](int j) {
-        pin(products[j][0]), pin(slopes[j][0]);
-        items(j).to_logits(p, logits[j], products[j]);
-        if (P::may_mask) kept_by_all &= items(j).kept;
+    const auto weigh = [&](const Item& item) {
+      const QueryValues(&own)[2] = queries[item.r];
+      Scores logits, gradients;
+      pin(products[0]), pin(slopes[0]), pin(deltas[item.r]);
+      item.to_logits(p, logits, products);
+      if (__builtin_expect(item.unusual | with_tops, 0)) {
+        replace_columns(logits, ~item.unusual, -infinity<Real>());
+        if (with_tops) each(logits, [&](Real& s, int, int, int i) { s -= own[i / 2].top; });
+      }
+      each(gradients, [&](Real& g, int, int n, int i) {
+        g = slopes[0][n][i] * fast_exp2(fma(logits[0][n][i], Real(log2_e), own[i / 2].log_total));
+        of_bias[0][n][i] = item.r == 0 ? g : of_bias[0][n][i] + g;
       });
-      if (__builtin_expect(~kept_by_all || has_tops, 0))
-        each_together([&](int j) {
-          if constexpr (P::may_mask) replace_columns(logits[j], items(j).kept, -infinity<Real>());
-          if (has_tops) each(logits[j], [&](Real& s, int, int, int i) { s -= queries[items(j).r][i / 2].top; });
-        });
-      each_together([&](int j) {
-        const int r = items(j).r;
-        Scores gradients;
-        each(gradients, [&](Real& g, int, int n, int i) {
-          const QueryValues& query = queries[r][i / 2];
-          g = (slopes[j][0][n][i] + query.delta) * fast_exp2(fma(logits[j][0][n][i], Real(log2_e), query.log_total));
-          of_bias[0][n][i] = r == 0 ? g : of_bias[0][n][i] + g;
-        });
-        round_weights(rounded[j], gradients), pin(rounded[j]);
-      });
-      const Item item = items(together - 1);
+      round_weights(rounded, gradients), pin(rounded);
       if (item.r == rows - 1 && adds_bias) {
 #pragma unroll
         for (int n = 0; n < 4; ++n) atomic_add_four(bias_sums + 16 * item.token + n * piece, of_bias[0][n]);
@@ -109,7 +113,7 @@ template <class P> OPKIT_INLINE void query_gradient(const P& p, const Work& work
                    p.keys - item.token, of_bias, [](int, int) { return Real(1); });
       }
     };
-    const auto end = [&](const Item& item) { item.start_sums(sums[item.r][0], rounded[item.r % together], 0); };
+    const auto end = [&](const Item& item) { item.start_sums(sums[item.r][0], rounded, 0); };
     stream.run(begin, weigh, end);
 
 #pragma unroll
@@ -122,53 +126,46 @@ template <class P> OPKIT_INLINE void query_gradient(const P& p, const Work& work
 
 template <class P> OPKIT_INLINE void key_gradients(const P& p, const Work& work) {
   const auto ahead = [&](const Slice& slice, int key) { prefetch(slice.in(p.k, key)), prefetch(slice.in(p.v, key)); };
-  run_block<Shared<2, true>>(p, work, ahead, [&](auto& stream) {
+  run_block<Shared<2, StagedQueries>>(p, work, ahead, [&](auto& stream) {
     KeyValues keys[rows][2];
     bool masks = false;
     each_row<rows>([&](int r, int half, int) {
       keys[r][half].load(p, stream.slice(r), stream.token(half));
       masks |= P::may_mask && !keys[r][half].kept;
     });
+    const unsigned masked = __ballot_sync(~0u, masks);
 
-    Scores products[together], slopes[together];
+    Scores products, slopes;
+    LaneValues log_totals;
     Real k_sums[rows][1][width_steps][4] = {}, v_sums[rows][1][width_steps][4] = {};
-    Weights rounded[together][2] = {};
-    for (auto& row : rounded) pin(row[0]), pin(row[1]);
+    Weights rounded[2] = {};
+    const unsigned pair_of_ones = narrow_pair<bfloat16>(1, 1);
+    unsigned ones[4] = {kept_by_lane(pair_of_ones), kept_by_lane(pair_of_ones)};  // times the deltas' parts
+    pin(rounded[0]), pin(rounded[1]), pin(ones);
     for (int r = 0; r < rows; ++r) pin(k_sums[r][0]), pin(v_sums[r][0]);
     const auto begin = [&](const Item& item) {
-      stream.template start_scores<0>(products[item.r % together], item);
-      stream.template start_scores<1>(slopes[item.r % together], item);
+      stream.template start_scores<0>(products, item), stream.template start_scores<1>(slopes, item);
+      start_thin(slopes[0], ones, item.deltas);
+      log_totals = LaneValues::at(item.values + step);  // while the products run
     };
-    const auto weigh = [&](auto items) {
-      Scores logits[together];
-      bool has_tops = false;
-      each_together([&](int j) {
-        const KeyValues(&own)[2] = keys[items(j).r];
-        has_tops |= items(j).values[lane_index()] != 0;
-        pin(products[j][0]), pin(slopes[j][0]);
-        items(j).to_logits(p, logits[j], products[j], [&](int, int i) { return own[i / 2].bias[0] + own[i / 2].bias[1]; });
+    const auto weigh = [&](const Item& item) {
+      const KeyValues(&own)[2] = keys[item.r];
+      Scores logits, weights, gradients;
+      pin(products[0]), pin(slopes[0]), pin(ones);
+      item.to_logits(p, logits, products, [&](int, int i) { return own[i / 2].bias[0] + own[i / 2].bias[1]; });
+      if (__builtin_expect(masked | item.unusual, 0)) {
+        if (P::may_mask) each(logits, [&](Real& s, int, int, int i) { s = own[i / 2].kept ? s : masked_logit; });
+        if (item.unusual) each(logits, [&](Real& s, int, int n, int i) { s -= LaneValues::at(item.values)(n, i); });
+      }
+      each(weights, [&](Real& w, int, int n, int i) {
+        w = fast_exp2(fma(logits[0][n][i], Real(log2_e), log_totals(n, i)));
+        gradients[0][n][i] = slopes[0][n][i] * w;
       });
-      if (__builtin_expect(__any_sync(~0u, masks || has_tops), 0))
-        each_together([&](int j) {
-          const LaneValues tops(items(j).values);
-          each(logits[j], [&](Real& s, int, int n, int i) {
-            s = (!P::may_mask || keys[items(j).r][i / 2].kept ? s : masked_logit) - tops(n, i);
-          });
-        });
-      each_together([&](int j) {
-        const LaneValues log_totals(items(j).values + step), deltas(items(j).values + 2 * step);
-        Scores weights, gradients;
-        each(weights, [&](Real& w, int, int n, int i) {
-          w = fast_exp2(fma(logits[j][0][n][i], Real(log2_e), log_totals(n, i)));
-          gradients[0][n][i] = (slopes[j][0][n][i] + deltas(n, i)) * w;
-        });
-        round_weights(rounded[j][0], weights), round_weights(rounded[j][1], gradients);
-        pin(rounded[j][0]), pin(rounded[j][1]);
-      });
+      round_weights(rounded[0], weights), round_weights(rounded[1], gradients);
+      pin(rounded[0]), pin(rounded[1]);
     };
     const auto end = [&](const Item& item) {
-      const Weights(&own)[2] = rounded[item.r % together];
-      item.start_sums(v_sums[item.r][0], own[0], 1), item.start_sums(k_sums[item.r][0], own[1], 0);
+      item.start_sums(v_sums[item.r][0], rounded[0], 1), item.start_sums(k_sums[item.r][0], rounded[1], 0);
     };
     stream.run(begin, weigh, end);
 

@@ -19,25 +19,22 @@ class RunningSoftmax {
   }
 
   // Against the bases as they are. It returns whether this lane's weights will do. If not, call `weigh_again`.
-  OPKIT_INLINE bool weigh(Weights& rounded, const Scores& logits, int (&largest)[2]) const {
+  OPKIT_INLINE bool weigh(Weights& rounded, const Scores& logits) {
     Scores weights;
     each(weights, [&](Real& w, int, int n, int i) {
-      w = fast_exp2(fma(logits[0][n][i], Real(log2_e), bases_[i / 2] * Real(-log2_e)));
+      w = fast_exp2(fma(logits[0][n][i], Real(log2_e), offsets_[i / 2]));
     });
     round_weights(rounded, weights);
-    largest[0] = largest_[0], largest[1] = largest_[1];
-    raise(largest, weights);
-    return max(largest[0], largest[1]) <= __float_as_int(largest_weight);
+    raise(weights);
+    return max(largest_[0], largest_[1]) <= __float_as_int(largest_weight);
   }
-
-  OPKIT_INLINE void accept(const int (&largest)[2]) { largest_[0] = largest[0], largest_[1] = largest[1]; }
 
   // It returns whether a base is now too far from 0 for `weigh`, as in a masked row.
   OPKIT_INLINE bool weigh_again(Weights& rounded, Scores& logits) {
     move_bases(logits);
     each(logits, [&](Real& s, int, int, int i) { s = fast_exp2((s - bases_[i / 2]) * Real(log2_e)); });
     round_weights(rounded, logits);
-    raise(largest_, logits);
+    raise(logits);
     return fmax(abs(bases_[0]), abs(bases_[1])) > farthest_base;
   }
 
@@ -60,12 +57,12 @@ class RunningSoftmax {
   // Up to here a fused multiply-add subtracts a base with an error of 2e-5, which 16-bit weights hide.
   static constexpr Real farthest_base = 512;
 
-  Real bases_[2];
+  Real bases_[2], offsets_[2] = {};  // an offset is the base x -log2(e)
   int largest_[2];  // the bits of this lane's largest weights
 
   // Weights are ordered as their bits are, and one instruction takes the largest of three integers.
-  OPKIT_INLINE static void raise(int (&largest)[2], Scores& weights) {
-    each(weights, [&](Real w, int, int, int i) { largest[i / 2] = max(largest[i / 2], __float_as_int(w)); });
+  OPKIT_INLINE void raise(Scores& weights) {
+    each(weights, [&](Real w, int, int, int i) { largest_[i / 2] = max(largest_[i / 2], __float_as_int(w)); });
   }
 
   OPKIT_INLINE void move_bases(Scores& logits) {
@@ -74,8 +71,9 @@ class RunningSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Real base = largest_of_four(tops[half]), factor = fast_exp2((bases_[half] - base) * Real(log2_e));
-      bases_[half] = base;
-      largest_[half] = __float_as_int(__int_as_float(largest_[half]) * factor);
+      bases_[half] = base, offsets_[half] = base * Real(-log2_e);
+      const Real largest = __int_as_float(largest_[half]);  // if too large, it is of the step that is taken again
+      largest_[half] = __float_as_int(largest > largest_weight ? 0 : largest * factor);
 #pragma unroll
       for (auto& columns : sums) columns[2 * half] *= factor, columns[2 * half + 1] *= factor;
     }
@@ -84,52 +82,31 @@ class RunningSoftmax {
 
 template <class P> OPKIT_INLINE void forward(const P& p, const Work& work) {
   const auto ahead = [&](const Slice& slice, int query) { prefetch(slice.in(p.q, query)); };
-  run_block<Shared<1, false>>(p, work, ahead, [&](auto& stream) {
-    Scores products[together];
-    Weights weights[together] = {};
-    each_together([&](int i) { pin(weights[i]); });
+  run_block<Shared<1, StagedKeys>>(p, work, ahead, [&](auto& stream) {
+    Scores products;
+    Weights weights = {};
+    pin(weights);
     RunningSoftmax softmax[rows];
-    unsigned far = ~0u;  // a bit for each row that has no base near 0
-    const auto begin = [&](const Item& item) { stream.template start_scores<0>(products[item.r % together], item); };
-    const auto weigh = [&](auto items) {
-      RunningSoftmax* const own = softmax + items(0).r;
-      const unsigned own_far = far >> items(0).r & low_bits(together);
-      Scores logits[together];
-      unsigned kept_by_all = ~0u, kept_by_any = 0;
-      each_together([&](int i) {
-        pin(products[i][0]), pin(own[i].sums);
-        items(i).to_logits(p, logits[i], products[i]);
-        if (P::may_mask) kept_by_all &= items(i).kept, kept_by_any |= items(i).kept;
-      });
-      int largest[together][2];
-      const auto all_at_once = [&] {
-        if (__builtin_expect(~kept_by_all | own_far, 0)) {
-          if constexpr (P::may_mask) each_together([&](int i) { replace_columns(logits[i], items(i).kept, masked_logit); });
-          if (own_far) return false;
-          if (kept_by_any == 0) {  // against a base near 0, a masked key's weight is exactly 0
-            each_together([&](int i) { round_weights(weights[i], {}); });
-            return true;
-          }
-        }
-        bool fits = true;
-        each_together([&](int i) { fits &= own[i].weigh(weights[i], logits[i], largest[i]); });
-        if (__builtin_expect(!__all_sync(~0u, fits), 0)) return false;
-        each_together([&](int i) { own[i].accept(largest[i]); });
-        return true;
-      };
-      // A row's bits must not depend on its neighbour, which changes with the chunks that a caller makes.
-      if (!all_at_once())
-        each_together([&](int i) {
-          const unsigned bit = 1 << items(i).r;
-          if (together > 1 && !(far & bit) && __all_sync(~0u, own[i].weigh(weights[i], logits[i], largest[i])))
-            return own[i].accept(largest[i]);
-          far = __any_sync(~0u, own[i].weigh_again(weights[i], logits[i])) ? far | bit : far & ~bit;
-        });
-      each_together([&](int i) { pin(weights[i]), pin(own[i].sums); });
+    unsigned far[rows];  // not 0 while a row has no bases near 0
+    for (unsigned& row : far) row = 1;
+    const auto begin = [&](const Item& item) { stream.template start_scores<0>(products, item); };
+    const auto weigh = [&](const Item& item) {
+      RunningSoftmax& own = softmax[item.r];
+      Scores logits;
+      const auto fits = [&] { return __all_sync(~0u, own.weigh(weights, logits)); };
+      pin(products[0]), pin(own.sums);
+      // The usual step is one stretch of code, in which the other instructions can overlap the exponentials.
+      if (__builtin_expect((item.unusual | far[item.r]) || (item.to_logits(p, logits, products), !fits()), 0)) {
+        pin(products[0]);  // or the compiler keeps the logits from above, in further registers
+        item.to_logits(p, logits, products);
+        replace_columns(logits, ~item.unusual, masked_logit);
+        // Against a base near 0, a masked key's weight is exactly 0.
+        if (!far[item.r] && item.unusual == ~0u) round_weights(weights, {});
+        else if (far[item.r] || !fits()) far[item.r] = __ballot_sync(~0u, own.weigh_again(weights, logits));
+      }
+      pin(weights), pin(own.sums);
     };
-    const auto end = [&](const Item& item) {
-      item.start_sums(softmax[item.r].sums, weights[item.r % together], 1, stream.ones());
-    };
+    const auto end = [&](const Item& item) { item.start_sums(softmax[item.r].sums, weights, 1, {stream.ones()}); };
     stream.run(begin, weigh, end);
 #pragma unroll
     for (int r = 0; r < rows; ++r) pin(softmax[r].sums), softmax[r].store(p, stream, r);

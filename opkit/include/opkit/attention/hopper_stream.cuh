@@ -6,25 +6,16 @@
 
 namespace opkit::attention::hopper {
 
-// So many rows step together, and share their branches, votes and waits. Each takes registers for its own scores.
-constexpr int together = variant::together;
-
-template <class Step> OPKIT_INLINE void each_together(Step step) {
-#pragma unroll
-  for (int i = 0; i < together; ++i) step(i);
-}
-
 using Scores = Real[1][4][4];  // a warp's 16 x 32, in the form that `each` takes
 using Weights = unsigned[2][4];
 using Tile = SharedTile<T, panel>;
+using ThinTile = SharedTile<bfloat16>;
 
+// A lane's eight of the values of 32 tokens.
 struct LaneValues {
   Pack<Real, 4> packs[2];
 
-  OPKIT_INLINE explicit LaneValues(const Real* of_tokens) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) packs[i] = Pack<Real, 4>::load(of_tokens + int(lane_index() % 4 * 8) + 4 * i);
-  }
+  OPKIT_INLINE static LaneValues at(const Real* own) { return {Pack<Real, 4>::load(own), Pack<Real, 4>::load(own + 4)}; }
   OPKIT_INLINE Real operator()(int n, int i) const { return packs[n / 2][n % 2 * 2 + i % 2]; }
 };
 
@@ -38,8 +29,9 @@ OPKIT_INLINE void round_weights(Weights& rounded, const Scores& weights) {
 struct Item {
   int r, token;
   Tile streamed[2];
-  const Real* values;
-  unsigned kept;  // a bit for each key, where keys are streamed
+  const Real* values;  // this lane's part of `StagedKeys`, or of the floats in a `QueryStep`
+  ThinTile deltas;     // where queries are streamed
+  unsigned unusual;    // a bit for each streamed key that is masked, or for each streamed query that has a `top`
   const Scores& bias;
 
   // The biases are added in their order. key_bias(n, i) is the one that each key has, if there is one.
@@ -55,7 +47,7 @@ struct Item {
 
   // For products whose columns are keys.
   template <class P> OPKIT_INLINE void to_logits(const P& p, Scores& logits, const Scores& products) const {
-    to_logits(p, logits, products, [&](int n, int i) { return LaneValues(values)(n, i); });
+    to_logits(p, logits, products, [&](int n, int i) { return LaneValues::at(values)(n, i); });
   }
 
   // Starts sums += weights x a streamed tile. With `ones`, the sums end in the weights' totals.
@@ -76,49 +68,33 @@ template <class Word> OPKIT_INLINE void store_if(bool exists, void* address, Wor
                : "r"(int(exists)), "l"(address), "r"(reinterpret_cast<const unsigned&>(word)));
 }
 
-// Lets only `variant::weighing` warpgroups weigh at once, in turn, so that the others' products overlap their
-// exponentials. With 0, any may.
-class Turns {
- public:
-  OPKIT_INLINE explicit Turns(unsigned group) : group_(group) {
-    if (at_once && group + at_once >= groups) arrive_at(name(group + at_once - groups, 0), 256);
-  }
-
-  OPKIT_INLINE void take() const {
-    if (at_once) sync_some(name(group_, odd_), 256);
-  }
-
-  OPKIT_INLINE void pass() {
-    const bool wraps = group_ + at_once >= groups;
-    if (at_once) arrive_at(name(group_ + at_once - wraps * groups, odd_ ^ wraps), 256);
-    odd_ ^= 1;
-  }
-
-  // No barrier may be left half full.
-  OPKIT_INLINE void finish() const {
-    if (group_ < at_once) take();
-  }
-
- private:
-  static constexpr unsigned at_once = variant::weighing;
-  static_assert(at_once <= 2, "a third could get two turns ahead");
-  unsigned group_, odd_ = 0;
-
-  // A warpgroup may get its next turn before it has taken this one, so two barriers alternate.
-  OPKIT_INLINE static unsigned name(unsigned group, unsigned odd) { return 1 + 2 * group + odd; }
-};
+OPKIT_INLINE void store_if(bool exists, void* address, unsigned short bits) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }"
+               :
+               : "r"(int(exists)), "l"(address), "h"(bits));
+}
 
 // A working warp's view of its block's current job.
 template <class S, class P> class Stream {
  public:
   int first;  // the warp's first held token
 
-  OPKIT_INLINE explicit Stream(const P& p) : p_(p), warp_(warp_index()), turns_(group()) {}
-  OPKIT_INLINE ~Stream() { turns_.finish(); }
+  OPKIT_INLINE Stream(S& shared, const P& p) : shared_(shared), p_(p), warp_(warp_index()) {
+    const auto& stage = shared.stage[0];
+    const unsigned lane = lane_index(), warp = warp_ % (4 * token_groups), row = group() / token_groups * rows;
+    const unsigned held = warp % 2 * 16 + lane / 8 % 2 * 8, streamed = lane / 16 * 8;
+    const unsigned in_square = S::holds_keys ? swizzled(streamed + lane % 8, held) : swizzled(held + lane % 8, streamed);
+    own_bias_ = kept_by_lane(has_packed_bias(p) ? shared_address(stage.packed_bias[warp] + 4 * lane)
+                                                : shared_address(stage.stored_bias[warp / 2] + in_square));
+    staged_ = kept_by_warp(shared_address(&stage.of_rows[row]));
+    own_values_ = kept_by_lane(shared_address(stage.of_rows[row].floats() + lane % 4 * 8));
+    streamed_ = kept_tile(stage.tiles[0][0][row]), deltas_ = kept_tile(&stage.of_rows[row]), ones_ = kept_tile(shared.ones);
+  }
 
   OPKIT_INLINE void take(const Job& job) {
     job_ = job.of_group(group());
     first = job_.token + warp_ % 4 * 16;
+    held_ = kept_tile(shared_.held[held_turn_ % variant::held_buffers][group()]);
   }
 
   OPKIT_INLINE Slice slice(int r) const { return job_.slice(p_, r); }
@@ -132,10 +108,10 @@ template <class S, class P> class Stream {
   // Where a row's `token` lies in a view. A row past the end stands for the last one.
   template <class V> OPKIT_INLINE auto* in(const V& view, int r, unsigned token) const {
     int64 offset = 0;
-    const unsigned at[4] = {unsigned(job_.start.batch), unsigned(job_.start.row), unsigned(job_.start.head), token};
+    const unsigned at[4] = {unsigned(job_.start.batch), unsigned(slice(0).row), unsigned(job_.start.head), token};
     for (int axis = 0; axis < 4; ++axis) offset += at[axis] * view.strides[axis];
     asm("" : "+l"(offset));  // or the compiler works it out again for each row
-    return view.data + offset + unsigned(min(r, p_.rows - 1 - job_.start.row)) * view.strides[1];
+    return view.data + offset + unsigned(max(min(r, p_.rows - 1 - job_.start.row), 0)) * view.strides[1];
   }
 
   // The same for one of the lane's tokens, or the last that exists.
@@ -157,101 +133,101 @@ template <class S, class P> class Stream {
     }
   }
 
-  OPKIT_INLINE static Tile ones() { return origin().down(held_rows + stages * stage_rows); }
+  OPKIT_INLINE unsigned ones() const { return ones_; }  // the start of a tile of them
 
   // Starts scores = one of the held tensors x the transpose of the streamed tile that goes with it.
   template <int Which> OPKIT_INLINE void start_scores(Scores& scores, const Item& item) const {
-    const auto held = [&](int i) { return origin().down(held_row()).down(((Which * panels + i) * rows + item.r) * 64); };
+    const auto held = [&](int i) { return Tile{held_}.down(((Which * panels + i) * rows + item.r) * 64); };
     start_dots(scores[0], held(0), item.streamed[Which]);
     if constexpr (panels == 2) start_dots<true>(scores[0], held(1), item.streamed[Which].down(job_rows * step));
   }
 
-  // Takes the rows of each stage `together` at a time. begin(item) starts the products that give an item's scores,
-  // weigh(items) uses those of items(0) to items(together - 1), and end(item) starts the products that add them up.
+  // For each row of each stage, begin(item) starts the products that give its scores, weigh(item) uses them, and
+  // end(item) starts the products that add them up.
   template <class Begin, class Weigh, class End> OPKIT_INLINE void run(Begin begin, Weigh weigh, End end) {
-    S& shared = S::get();
-    auto& held_ring = shared.held_rings[group()];
+    auto& held_ring = shared_.held_rings[group()];
     const int streamed = S::streamed_tokens(p_);
     held_ring.wait(held_turn_);
     if (job_.token >= S::held_tokens(p_) || !exists(0)) {  // the whole warpgroup is past an end
-      release(held_ring, held_turn_++);
-      for (int token = 0; token < streamed; token += step, ++turn_) {
-        shared.ring.wait(turn_), release(shared.ring, turn_);
-        for (int first = 0; first < rows; first += together) turns_.take(), turns_.pass();
-      }
+      held_ring.release(held_turn_++);
+      for (int token = 0; token < streamed; token += step, ++turn_) turn_.when_full(shared_).empty.arrive();
       return;
     }
 
+    MBarrier* before = &shared_.unwatched;  // of the stage that the last products may still read
+    const int whole_steps_end = kept_by_warp(has_packed_bias(p_) ? 0 : streamed / step * step);
+    int token = 0;
 #pragma unroll 1
-    for (int token = 0; token < streamed; token += step, ++turn_) {
-      const unsigned at = shared.ring.stage(turn_), row = group() / token_groups * rows;
+    do {
       Scores bias;
-      unsigned kept[rows] = {};
-      const auto item = [&](int r) {
-        const Tile a = origin().down(held_rows + at * stage_rows + row * step).down(r * step);
-        return Item{r, token, {a, a.down(panels * job_rows * step)}, shared.values[at][row + r], kept[r], bias};
-      };
-      const auto start = [&](int first, auto products) {
-        fence_registers(), each_together([&](int i) { products(item(first + i)); }), commit_products();
-      };
-      shared.ring.wait(turn_), start(0, begin);
-      load_bias(bias, streamed - token);
+      unsigned unusual[rows] = {};
+      const auto item = [&](int r) { return item_of(r, token, unusual[r], bias); };
+      const auto start = [&](auto products, int r) { fence_registers(), products(item(r)), commit_products(); };
+      MBarrier& empty = turn_.when_full(shared_).empty;
+      start(begin, 0);
+      if (token < whole_steps_end) load_stored_bias(bias);
+      else load_other_bias(bias, streamed - token);
 #pragma unroll
-      for (int r = 0; r < (P::may_mask && !S::holds_keys ? rows : 0); ++r) kept[r] = __float_as_uint(*item(r).values);
+      for (int r = 0; r < rows; ++r) unusual[r] = unusual_tokens(r);
 #pragma unroll
-      for (int first = 0; first < rows; first += together) {
-        if (first > 0) start(first, begin);
+      for (int r = 0; r < rows; ++r) {
+        if (r > 0) start(begin, r);
         wait_for_products();
-        if (first == 0 && token > 0) release(shared.ring, turn_ - 1);
-        turns_.take(), weigh([&](int i) { return item(first + i); }), turns_.pass();
-        start(first, end);
+        if (r == 0) before->arrive();
+        weigh(item(r)), start(end, r);
       }
-    }
+      before = &empty, ++turn_, token += step;
+    } while (token < streamed);
     wait_for_products();
-    release(shared.ring, turn_ - 1), release(held_ring, held_turn_++);
+    before->arrive(), held_ring.release(held_turn_++);
   }
 
  private:
+  S& shared_;
   const P& p_;
-  unsigned warp_, turn_ = 0, held_turn_ = 0;
-  Turns turns_;
+  unsigned warp_, held_turn_ = 0;
+  unsigned own_bias_, staged_, own_values_;  // addresses in the first stage
+  unsigned streamed_, deltas_, held_, ones_;  // where tiles start, the first two in the first stage
+  Turn<S> turn_;
   Job job_;
 
+  static constexpr unsigned staged_bytes = sizeof(typename S::Staged);
+
   OPKIT_INLINE unsigned group() const { return warp_ / 4; }
-  OPKIT_INLINE int held_row() const {
-    return (held_turn_ % variant::held_buffers * groups + group()) * S::held_count * panels * rows * 64;
+  OPKIT_INLINE static unsigned kept_tile(const void* tile) { return kept_by_warp(Tile::at(static_cast<const T*>(tile)).start); }
+
+  template <class Value> OPKIT_INLINE const Value* in_stage(unsigned in_first) const {
+    return &at_address<Value>(in_first + turn_.bytes);
   }
 
-  // Tiles are named by their distance from the first, in which constants fold.
-  static constexpr int held_rows = sizeof S::held / sizeof(T[panel]), stage_rows = sizeof(typename S::Stage) / sizeof(T[panel]);
-  OPKIT_INLINE static Tile origin() { return Tile::at(dynamic_shared<T>()); }
-
-  template <class R> OPKIT_INLINE static void release(R& ring, unsigned turn) {
-    __syncwarp();
-    if (lane_index() == 0) ring.release(turn);
+  OPKIT_INLINE Item item_of(int r, int token, unsigned unusual, const Scores& bias) const {
+    const Tile tile = Tile{streamed_ + turn_.bytes / 16}.down(r * step);
+    const Real* const values = in_stage<Real>(own_values_ + r * staged_bytes);
+    const ThinTile deltas{deltas_ + turn_.bytes / 16 + r * staged_bytes / 16};
+    return {r, token, {tile, tile.down(panels * job_rows * step)}, values, deltas, unusual, bias};
   }
 
-  // `left` streamed tokens exist from this stage on.
-  OPKIT_INLINE void load_bias(Scores& bias, int left) const {
-    const auto& stage = S::get().stage[turn_ % stages];
-    const unsigned lane = lane_index(), warp = warp_ % (4 * token_groups);
-    if (has_packed_bias(p_)) {
-      Pack<Real, 4> pack;
-      each(bias, [&](Real& b, int, int n, int i) {
-        if (i == 0) pack = pack.load(stage.packed_bias[warp] + 4 * lane + n * piece);
-        b = pack[i];
-      });
-      return;
-    }
+  OPKIT_INLINE unsigned unusual_tokens(int r) const {
+    if (S::holds_keys) return __ballot_sync(~0u, in_stage<Real>(own_values_ + r * staged_bytes)[lane_index() / 4] != 0);
+    return P::may_mask ? __float_as_uint(*in_stage<Real>(staged_ + r * staged_bytes)) : 0;
+  }
+
+  OPKIT_INLINE void load_stored_bias(Scores& bias) const {
     unsigned pairs[2][4];
+    const unsigned halves[2] = {own_bias_, S::holds_keys ? own_bias_ + 16 * step * 2 : own_bias_ ^ 16 * 2};
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const unsigned held = warp % 2 * 16 + lane / 8 % 2 * 8, streamed = 16 * j + lane / 16 * 8;
-      const unsigned at = S::holds_keys ? swizzled(streamed + lane % 8, held) : swizzled(held + lane % 8, streamed);
-      load_matrices<S::holds_keys>(pairs[j], stage.stored_bias[warp / 2] + at);
-    }
+    for (int j = 0; j < 2; ++j) load_matrices<S::holds_keys>(pairs[j], in_stage<T>(halves[j]));
     each(bias, [&](Real& b, int, int n, int i) { b = widen_pair<T>(pairs[n / 2][n % 2 * 2 + i / 2], i % 2); });
-    if (left < step) replace_columns(bias, low_bits(left), -infinity<Real>());
+  }
+
+  // A packed bias, or the end of a stored one, where only `left` streamed tokens exist.
+  OPKIT_INLINE void load_other_bias(Scores& bias, int left) const {
+    if (!has_packed_bias(p_)) return load_stored_bias(bias), replace_columns(bias, low_bits(left), -infinity<Real>());
+    Pack<Real, 4> pack;
+    each(bias, [&](Real& b, int, int n, int i) {
+      if (i == 0) pack = pack.load(in_stage<Real>(own_bias_) + n * piece);
+      b = pack[i];
+    });
   }
 };
 
@@ -262,24 +238,18 @@ OPKIT_INLINE void run_block(const P& p, const Work& work, Ahead ahead, DoJob do_
   constexpr int even_share = 65536 / threads / 8 * 8, for_loading = groups == 2 ? 40 : 32;
   constexpr int for_working = ((groups + 1) * even_share - for_loading) / groups / 8 * 8;
   S& shared = S::get();
-  if (threadIdx.x == 0) {
-    for (int at = 0; at < stages; ++at)
-      shared.ring.full[at].init(1 + streams_key_values<S>(p)), shared.ring.empty[at].init(4 * groups);
-    for (auto& ring : shared.held_rings) ring.init(4);
-  }
-  for (int at = threadIdx.x; at < 16 * panel; at += threads) shared.ones[at] = narrow<T>(1.0f);
-  fence_shared();
-  __syncthreads();
+  shared.init(streams_key_values<S>(p));
 
   if (group_index() == groups) {
     shrink_registers<for_loading>();
     const unsigned warp = warp_index() % 4;
-    if (warp == 0) load_stages<S>(p, work);
-    else if (warp == 1) load_held<S>(p, work, ahead);
-    else if (warp == 2 && streams_key_values<S>(p)) load_key_values<S>(p, work);
+    if (warp == 0) load_stages(shared, p, work);
+    if (warp == 1) load_held(shared, p, work, ahead);
+    if constexpr (!S::holds_keys)
+      if (warp == 2 && streams_key_values<S>(p)) load_key_values(shared, p, work);
   } else {
     grow_registers<for_working>();
-    Stream<S, P> stream(p);
+    Stream<S, P> stream(shared, p);
     each_job<S>(p, work, [&](const Job& job) { stream.take(job), do_job(stream); });
   }
 }
