@@ -273,6 +273,19 @@ def test_it_compiles_whole_for_any_number_of_atoms(room):
             torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda x, cell: opkit.neighbor_list(x, 1.0, 0 * cell), r"it is \[\[0.0, 0.0, 0.0\], "),
+        (lambda x, cell: opkit.neighbor_list(x + 2.0**40, 1.0, cell), r"at \[1099511627776.0, "),
+        (lambda x, cell: opkit.neighbor_pairs(x, 1.0, 50, -cell), r"it is \[\[-4.0, "),
+    ],
+)
+def test_bad_input_is_shown_under_torch_func(call, words):
+    with pytest.raises(InputError, match=words):
+        torch.func.grad(lambda *leaves: call(*leaves)[-2].sum(), (0, 1))(torch.rand(5, 3), 4 * torch.eye(3))
+
+
 def test_torch_func():
     positions, cells = system("cpu")
     expected = torch.autograd.grad(crystals_energy(positions, cells), (positions, cells))

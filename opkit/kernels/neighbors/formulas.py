@@ -1,10 +1,15 @@
 """The separations of listed pairs and their gradients, in torch. geometry.cuh has the same separations, to the bit."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+
+def listed(values: Tensor) -> list[Any]:
+    """`values.tolist()` for a message. Under torch.func, torch 2.7 has none."""
+    return [listed(each) if each.dim() else each.item() for each in values]
 
 
 def minimum_image(deltas: Tensor, box: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opkit.errors import InputError
+from opkit.kernels.neighbors.formulas import listed
 
 BAD_INPUT = 2**63 - 1  # as the count
 DOUBT = 1e-4  # in cutoffs: more than an offset within a bin can err
@@ -84,7 +85,7 @@ def _completed(vectors: Tensor, periodic: Tensor) -> tuple[Tensor, Tensor]:
 def _require(holds: Tensor, cell: Tensor, what: str) -> None:
     if not holds.all():
         index = int((~holds).nonzero()[0])
-        raise InputError(f"neighbor_list: cell{f' {index}' * (len(cell) > 1)} {what}: it is {cell[index].tolist()}")
+        raise InputError(f"neighbor_list: cell{f' {index}' * (len(cell) > 1)} {what}: it is {listed(cell[index])}")
 
 
 def _lattices(cell: Tensor, periodic: Tensor, cutoff: float) -> Lattices:
@@ -139,7 +140,7 @@ def binned(
         atom = int(indices[far][0])
         raise InputError(
             f"neighbor_list: atom {atom} lies over 2^32 cutoffs or 2^29 cell vectors from the origin, "
-            f"at {positions[atom].tolist()}"
+            f"at {listed(positions[atom])}"
         )
     offsets = combined(places - whole, lattices.edges[structures])
     bins = whole.long() - turns.long() * counts

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from opkit.errors import InputError
 from opkit.kernels.neighbors.formulas import lengths as lengths
+from opkit.kernels.neighbors.formulas import listed
 from opkit.kernels.neighbors.formulas import minimum_image as minimum_image
 
 MOST_PAIRS = 2**31 - 1
@@ -29,7 +30,7 @@ def box_rules(box: Tensor, cutoff: float) -> dict[str, Tensor]:
 def check_box(box: Tensor, cutoff: float) -> None:
     for rule, holds in box_rules(box, cutoff).items():
         if not holds:
-            raise InputError(f"neighbor_pairs: box_vectors must {rule}, but it is {box.tolist()}")
+            raise InputError(f"neighbor_pairs: box_vectors must {rule}, but it is {listed(box)}")
 
 
 def check_count(count: Tensor | int, room: int) -> None:
