@@ -122,6 +122,15 @@ def test_a_bias_that_few_rows_share(on_hopper, kernel_device, width, batch, bias
     assert_agrees(on_hopper("attention_core"), plain_core, (*qkv, bias))
 
 
+def test_heads_that_lie_side_by_side_give_the_same_bits(on_hopper, kernel_device):
+    """As a node's projection leaves them. The jobs then come in another order."""
+    *qkv, bias, mask = draw_triangle(kernel_device, (2, 7, 3), 130, 40, width=32, dtype=torch.bfloat16)
+    interleaved = [t.transpose(-2, -3).contiguous().transpose(-2, -3) for t in qkv]
+    attend = on_hopper("triangle_attention")
+    found = assert_agrees(attend, plain_triangle, (*interleaved, bias, mask))
+    assert_same_bits(found[:-1], results(attend, (*qkv, bias, mask))[:-1])
+
+
 def test_keys_and_values_that_the_rows_share(on_hopper, kernel_device):
     def expanding(function, q, k, v, bias):
         return function(q, k.expand(3, -1, -1, -1), v.expand(3, -1, -1, -1), bias)

@@ -24,8 +24,9 @@
 #define OPKIT_ATTENTION_KERNEL(name, Problem, pass, ...)                                                          \
   OPKIT_KERNEL(name##_hopper_##pass, opkit::attention::hopper::threads, 1)(                                       \
       __VA_ARGS__, OPKIT_ATTENTION_MAP(k), OPKIT_ATTENTION_MAP(v), OPKIT_ATTENTION_MAP(bias), int jobs,           \
-      OPKIT_ATTENTION_PARAMETERS) {                                                                               \
-    opkit::attention::hopper::pass(Problem OPKIT_ATTENTION_ARGUMENTS, {OPKIT_ATTENTION_##pass, &bias_boxes, jobs}); \
+      int heads_first, OPKIT_ATTENTION_PARAMETERS) {                                                              \
+    opkit::attention::hopper::pass(Problem OPKIT_ATTENTION_ARGUMENTS,                                             \
+                                   {OPKIT_ATTENTION_##pass, &bias_boxes, jobs, heads_first});                     \
   }
 // The tensors that each pass holds, and those that it streams.
 #define OPKIT_ATTENTION_forward {&q_boxes}, {&k_boxes, &v_boxes}

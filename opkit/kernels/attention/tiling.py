@@ -36,18 +36,20 @@ PARAMETERS = (
     | dict.fromkeys(("kind_1", "kind_2", "rows", "heads", "queries", "keys", "width", "v_width", "splits"), int32)
     | {"scale": real}
 )
-# The tensors that each Hopper kernel copies in boxes. Their maps and the number of jobs come before `PARAMETERS`.
+# The tensors that each Hopper kernel copies in boxes. Their maps and `_JOBS` come before `PARAMETERS`.
 _BOXED = {name: ("grad_out", "q", "k", "v", "bias")[name == "forward" :] for name in HOPPER_PASSES}
+_JOBS = {"jobs": int32, "heads_first": int32}
 _PACKING = {"bias": any_view(5), "packed": pointer} | dict.fromkeys(("rows", "heads", "held", "streamed"), int32)
 
 _PACKING_THREADS = 256
+_CACHED_BIAS_VALUES = 2**22  # with their gradients' sums, these take half of an H100's L2
 _BIAS_WAVES = 4  # of blocks over the GPU: more even out the last one, and each costs a partial sum
 
 
 def kernels(op: str) -> dict[str, Any]:
     found = {f"{op}_pack_bias": _PACKING | {"count": int64}} | {f"{op}_{name}": PARAMETERS for name in PASSES}
     for name, boxed in _BOXED.items():
-        found[f"{op}_hopper_{name}"] = {f"{key}_boxes": tensor_map for key in boxed} | {"jobs": int32} | PARAMETERS
+        found[f"{op}_hopper_{name}"] = {f"{key}_boxes": tensor_map for key in boxed} | _JOBS | PARAMETERS
     return found
 
 
@@ -186,6 +188,7 @@ class Attention:
         if self._hopper and name in _BOXED:  # its blocks stay, and take one job after another
             arguments.setdefault("bias", arguments["k"])  # beside a packed bias, this map is not used
             leading = [*(_boxes(self._hopper, name, key, arguments[key]) for key in _BOXED[name]), blocks]
+            leading.append(int(self._takes_heads_first(arguments["k"])))
             name, blocks = f"hopper_{name}", self._staying_blocks(blocks, held, block.held)
         self._gpu.launch(
             f"{self._op}_{name}",
@@ -196,6 +199,10 @@ class Attention:
             shared=kernel.shared_bytes,
             variant=kernel.variant,
         )
+
+    def _takes_heads_first(self, k: Tensor) -> bool:
+        """Heads that lie side by side share lines of L2. Taken together, they need room there for all their biases."""
+        return k.stride(2) < k.stride(3) and k.shape[2] * self._queries * self._keys <= _CACHED_BIAS_VALUES
 
     def _staying_blocks(self, jobs: int, held: int, job_tokens: int) -> int:
         """A count with a factor in common with a row's jobs would give all the short last ones to the same blocks."""

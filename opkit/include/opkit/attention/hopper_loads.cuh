@@ -49,7 +49,7 @@ template <class Value> OPKIT_INLINE Value& at_address(unsigned shared) {
 
 struct Work {
   const TensorMap *held[2], *streamed[2], *bias;
-  int jobs;
+  int jobs, heads_first;
 };
 
 // Held is the number of tensors that are held, and OfRow is what a stage has of each row's streamed tokens.
@@ -139,11 +139,13 @@ struct Job {
   }
 };
 
-// Jobs count through the held tokens, the rows, the heads and the batch. Neighbours then stream the same tokens or the
-// same bias, so both come from L2. The count is kept as four digits, since divisions would delay each job's start.
+// Jobs count through the held tokens, the rows and the heads in either order, and the batch. Neighbours then stream the
+// same tokens or the same bias, so both come from L2. The count is kept as four digits, since divisions would delay
+// each job's start.
 template <class S, class Visit> OPKIT_INLINE void each_job(const Arguments& p, const Work& work, Visit visit) {
-  const unsigned limits[3] = {unsigned(ceil_div(S::held_tokens(p), job_tokens)), unsigned(ceil_div(p.rows, job_rows)),
-                              unsigned(p.heads)};
+  const unsigned row_jobs = ceil_div(p.rows, job_rows), heads = p.heads;
+  const unsigned limits[3] = {unsigned(ceil_div(S::held_tokens(p), job_tokens)), work.heads_first ? heads : row_jobs,
+                              work.heads_first ? row_jobs : heads};
   unsigned digits[4] = {blockIdx.x}, steps[4] = {gridDim.x};
 #pragma unroll
   for (int i = 0; i < 3; ++i) {
@@ -152,7 +154,8 @@ template <class S, class Visit> OPKIT_INLINE void each_job(const Arguments& p, c
   }
 #pragma unroll 1
   for (unsigned index = blockIdx.x; index < work.jobs; index += gridDim.x) {
-    visit(Job{{int(digits[3]), int(digits[1] * job_rows), int(digits[2])}, int(digits[0] * job_tokens)});
+    const int row_job = work.heads_first ? digits[2] : digits[1], head = work.heads_first ? digits[1] : digits[2];
+    visit(Job{{int(digits[3]), row_job * job_rows, head}, int(digits[0] * job_tokens)});
     digits[3] += steps[3];
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
