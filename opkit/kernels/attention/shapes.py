@@ -14,7 +14,8 @@ PASSES = ("forward", "query_gradient", "key_gradients", "bias_gradient")
 HOPPER_PASSES = PASSES[:3]
 
 PADDING = 64  # a packed bias's rows are a multiple of this long
-QUERY_STEP_FLOATS = 112  # the size of `QueryStep` in hopper_loads.cuh
+TOKEN_VALUES = 3  # that a `QueryStep` in hopper_loads.cuh has for each of its 32 queries
+QUERY_STEP_FLOATS = 32 * TOKEN_VALUES + 16  # its size: one of those values takes 6 bytes
 
 
 @dataclass(frozen=True)
