@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 
 def listed(values: Tensor) -> list[Any]:
-    """`values.tolist()` for a message. Under torch.func, torch 2.7 has none."""
+    """`values.tolist()` for a few values. Under torch.func, torch 2.7 has none."""
     return [listed(each) if each.dim() else each.item() for each in values]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from opkit.kernels.neighbors.formulas import shifted
+from opkit.kernels.neighbors.formulas import listed, shifted
 
 from .lattice import DOUBT, Binned, combined
 
@@ -23,7 +23,7 @@ def _spread(starts: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Each row with each of its `counts` numbers from `starts` on, in pieces."""
     pieces = (counts.cumsum(0) // _PIECE).unique_consecutive(return_counts=True)[1]
     first = 0
-    for size in map(int, pieces):  # torch 2.7 has no tolist under torch.func
+    for size in listed(pieces):
         count, start = counts[first : first + size], starts[first : first + size]
         rows = torch.repeat_interleave(count)
         yield rows + first, torch.arange(len(rows), device=rows.device) + (start - count.cumsum(0) + count)[rows]

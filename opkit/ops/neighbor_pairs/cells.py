@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from opkit.kernels.neighbors.formulas import listed
+
 from .geometry import are_close
 
 # At a time. These keep the temporaries in a CPU's cache, and bound them where atoms are dense.
@@ -56,8 +58,7 @@ def _cells(positions: Tensor, box: Tensor | None, groups: Tensor, cutoff: float)
         for shared in positions.where(isolated, 0).unbind(1):
             groups = _ranks(groups * len(groups) + _ranks(shared))
     cells = _floor_of_product(positions.masked_fill(isolated, 0), to_cells) % counts
-    # Under torch.func, torch 2.7 has no `tolist`.
-    columns, sizes = zip(*map(_compacted, cells.unbind(1), map(int, counts)), strict=True)
+    columns, sizes = zip(*map(_compacted, cells.unbind(1), listed(counts)), strict=True)
     return torch.stack(columns, 1), list(sizes), groups
 
 
@@ -87,8 +88,7 @@ def _candidates(cells: Tensor, sizes: list[int], groups: Tensor) -> Iterator[tup
         wanted = keys_of((cells[one_each] + offsets) % cells.new_tensor(sizes), groups[one_each])
         starts, ends = (torch.searchsorted(keys, wanted, right=right)[which] for right in (False, True))
         counts = (ends.minimum(places[:, None]) - starts).clamp(min=0)
-        _, lengths = (counts.sum(1).cumsum(0) // _CANDIDATES).unique_consecutive(return_counts=True)
-        pieces = [int(length) for length in lengths]
+        pieces = listed((counts.sum(1).cumsum(0) // _CANDIDATES).unique_consecutive(return_counts=True)[1])
         for own, start, count in zip(*(each.split(pieces) for each in (places, starts, counts)), strict=True):
             start, count = start.flatten(), count.flatten()
             runs = torch.repeat_interleave(count)

@@ -99,7 +99,7 @@ template <int Held, class OfRow> struct Shared {
   OPKIT_INLINE static int streamed_tokens(const Arguments& p) { return holds_keys ? p.queries : p.keys; }
 };
 
-// Goes round the stages.
+// Goes round the stages. `Ring` would divide in each step, and here one offset finds all that a stage has.
 template <class S> struct Turn {
   using Stage = typename S::Stage;
   unsigned bytes = 0, round = 0;  // the bytes from the first stage to this one
