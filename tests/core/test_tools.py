@@ -119,6 +119,17 @@ def test_the_multiplication_counts_as_in_plain_torch():
     assert ours == plain
 
 
+@pytest.mark.parametrize("gated", [True, False])
+def test_the_transition_counts_as_in_plain_torch(gated):
+    def plain(x, up, out, gate=None):
+        hidden = (x @ up.mT).relu() if gate is None else torch.nn.functional.silu(x @ gate.mT) * (x @ up.mT)
+        return hidden @ out.mT
+
+    tensors = torch.randn(5, 6), torch.randn(4, 6), torch.randn(6, 4), *[torch.randn(4, 6)] * gated
+    ours = flops_of(lambda x, *weights: opkit.transition(x, None, None, *weights), *tensors)
+    assert ours == flops_of(plain, *tensors)
+
+
 @pytest.mark.slow
 def test_compiled_autograd(device):
     def loss(x, w):

@@ -102,10 +102,10 @@ class Binding:
             return
 
         def forward(*args: Any, **result: Any) -> int:
-            return flops(self.runner.rule.forward(*self.split(args)[1:]).sizes)[0]
+            return flops(self.runner.rule.forward(*self.split(args)[1:]).for_flops())[0]
 
         def backward(*args: Any, **result: Any) -> int:
-            return flops(self.runner.rule.backward(*split_backward(args)[1:]).sizes)[1]
+            return flops(self.runner.rule.backward(*split_backward(args)[1:]).for_flops())[1]
 
         counted = dict.fromkeys((self.public, self.pinned, self.forward_pass), forward)
         tools.teach_flop_counters({**counted, self.backward_pass: backward})

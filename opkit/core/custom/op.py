@@ -48,6 +48,7 @@ class Custom(Op):
         fix_up: gets drawn arguments by name, and assigns tensors that satisfy a joint condition.
         canonical: sorts outputs whose order is free, so that tests can compare them.
         flops: from the sizes by name, the operations of forward and of backward, for torch's FlopCounterMode.
+            Beside the sizes, `given` names the inputs that are not None.
         replay: cuda_kernel.py's functions depend only on layouts, scalars, TF32 and deterministic mode. So what they
             launch may be recorded once and replayed, which makes a call several times cheaper for the host.
         deterministic: False says that the last bits vary from run to run, as those of float atomics do. The kernels

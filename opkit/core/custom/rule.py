@@ -28,7 +28,11 @@ class Resolved(Frame):
     made: Mapping[str, Spec]  # forward's results, also in backward
     results: Mapping[str, Spec | None]
     sizes: Sizes
+    given: frozenset[str]  # the inputs that are not None
     uncounted: Sequence[str] = ()
+
+    def for_flops(self) -> Sizes:
+        return Sizes(**{"given": self.given, **vars(self.sizes)})  # an axis may have that name, and keeps it
 
     def with_sizes(self, found: Mapping[str, Any]) -> "Resolved":
         """With these sizes for some of the uncounted axes."""
@@ -145,7 +149,8 @@ class ByLayouts(ShapeRule):
         )
         sizes, own = signature.sizes(given, named), signature.own_dtype(given)
         made = {name: signature.result(spec, given, sizes, own, named) for name, spec in op.results.items()}
-        return Resolved(op, own, device, made, made, sizes, [a for a in signature.counted if sizes[a] is None])
+        uncounted = [axis for axis in signature.counted if sizes[axis] is None]
+        return Resolved(op, own, device, made, made, sizes, frozenset(given), uncounted)
 
     def axis_labels(self, tensors: Tensors, scalars: Scalars) -> Sequence[Labels]:
         specs = *self.declaration.tensors.values(), *self.declaration.results.values()

@@ -25,6 +25,10 @@ class Frame(ABC):
     sizes: Any  # of the axes, by name
     uncounted: Sequence[str] = ()  # the axes whose sizes the values have yet to decide
 
+    def for_flops(self) -> Any:
+        """What the declaration's `flops` is called with."""
+        return self.sizes
+
     def fitted(self, results: Sequence[Any]) -> "Frame":
         """With the uncounted axes as long as they are in forward's `results`."""
         return self

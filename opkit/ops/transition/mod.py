@@ -11,7 +11,8 @@ from .workloads import WORKLOADS
 
 
 def _flops(s: Any) -> tuple[int, int]:
-    forward = 6 * s.batch * s.C * s.H  # with a gate
+    products = 3 if "gate_weight" in s.given else 2
+    forward = 2 * products * s.batch * s.C * s.H
     return forward, 2 * forward
 
 
