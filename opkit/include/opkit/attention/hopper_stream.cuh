@@ -111,7 +111,7 @@ template <class S, class P> class Stream {
     const unsigned at[4] = {unsigned(job_.start.batch), unsigned(slice(0).row), unsigned(job_.start.head), token};
     for (int axis = 0; axis < 4; ++axis) offset += at[axis] * view.strides[axis];
     asm("" : "+l"(offset));  // or the compiler works it out again for each row
-    return view.data + offset + unsigned(max(min(r, p_.rows - 1 - job_.start.row), 0)) * view.strides[1];
+    return view.data + offset + unsigned(slice(r).row - slice(0).row) * view.strides[1];
   }
 
   // The same for one of the lane's tokens, or the last that exists.
