@@ -97,6 +97,13 @@ def test_selective_checkpointing_saves_the_op_that_its_policy_names(saved, compi
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize("function", [opkit.sum, opkit.var, patched([3, 8])[0][1]], ids=["sum", "var", "norm"])
+def test_dynamo_is_kept_from_the_table_of_modules(function):
+    """It walks through every entry, and fails if something is imported meanwhile."""
+    guards = torch._dynamo.explain(lambda x: function(x))(nn.Parameter(torch.randn(3, 8))).out_guards
+    assert guards and not [guard.name for guard in guards if "sys.modules" in guard.name]
+
+
 def flops_of(function, *tensors):
     with torch.inference_mode(), FlopCounterMode(display=False) as forward:
         function(*tensors)
