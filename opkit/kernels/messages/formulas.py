@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from opkit.kernels.neighbors.formulas import rows_at
+
 
 def _rows(neighbors: Tensor, atoms: int) -> Tensor:
     ends = neighbors.long()
@@ -22,19 +24,19 @@ def scatter(neighbors: Tensor, messages: Tensor, states: Tensor, directed: int) 
 def gather(neighbors: Tensor, states: Tensor, directed: int) -> Tensor:
     first, second = _rows(neighbors, states.shape[0])
     rows = _with_spare_row(states)
-    messages = rows.index_select(0, first)
-    return messages if directed else messages + rows.index_select(0, second)
+    messages = rows_at(rows, first)
+    return messages if directed else messages + rows_at(rows, second)
 
 
 def filtered(neighbors: Tensor, filters: Tensor, states: Tensor, directed: int) -> Tensor:
     first, second = _rows(neighbors, states.shape[0])
     rows, filters = _with_spare_row(states), filters.where(first[:, None] < states.shape[0], 0)
-    sums = torch.zeros_like(rows).index_add(0, first, filters * rows.index_select(0, second))
-    return (sums if directed else sums.index_add(0, second, filters * rows.index_select(0, first)))[:-1]
+    sums = torch.zeros_like(rows).index_add(0, first, filters * rows_at(rows, second))
+    return (sums if directed else sums.index_add(0, second, filters * rows_at(rows, first)))[:-1]
 
 
 def multiplied(neighbors: Tensor, left: Tensor, right: Tensor, directed: int) -> Tensor:
     first, second = _rows(neighbors, left.shape[0])
     left, right = _with_spare_row(left), _with_spare_row(right)
-    products = left.index_select(0, first) * right.index_select(0, second)
-    return products if directed else products + left.index_select(0, second) * right.index_select(0, first)
+    products = rows_at(left, first) * rows_at(right, second)
+    return products if directed else products + rows_at(left, second) * rows_at(right, first)

@@ -12,6 +12,11 @@ def listed(values: Tensor) -> list[Any]:
     return [listed(each) if each.dim() else each.item() for each in values]
 
 
+def rows_at(table: Tensor, index: Tensor) -> Tensor:
+    """`table.index_select(0, index)`, whose backward torch 2.11 cannot trace under torch.func with symbolic sizes."""
+    return table.gather(0, index[:, None].expand(-1, table.shape[1]))
+
+
 def minimum_image(deltas: Tensor, box: Tensor | None) -> tuple[Tensor, Tensor]:
     """The shortest deltas, and how many of each box vector were taken from them."""
     if box is None:
@@ -65,10 +70,10 @@ def shifted(
 ) -> Tensor:
     """From each first atom to an image of the second, in fp64. `cells` picks each pair's of `cell` [B, 3, 3]."""
     positions = positions.double()
-    deltas = positions.index_select(0, second) - positions.index_select(0, first)
+    deltas = rows_at(positions, second) - rows_at(positions, first)
     if cell is None:
         return deltas
-    vectors = [each if cells is None else each.index_select(0, cells) for each in cell.double().unbind(1)]
+    vectors = [each if cells is None else rows_at(each, cells) for each in cell.double().unbind(1)]
     a, b, c = (shifts[:, axis, None] * vector for axis, vector in enumerate(vectors))
     return deltas + (a + b + c)
 
