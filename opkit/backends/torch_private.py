@@ -50,15 +50,19 @@ def _require_attributes(instance: object, kind: str, names: Iterable[str]) -> No
 
 
 if TYPE_CHECKING:
+    from torch.autograd.function import _SingleLevelFunction
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+    SingleLevelFunction = _SingleLevelFunction
 else:
+    SingleLevelFunction = private("autograd.function._SingleLevelFunction")  # Function's base, unknown to torch.func
     TorchDispatchMode = private("utils._python_dispatch.TorchDispatchMode")
 
 transforms_active = private("_C._are_functorch_transforms_active")
 below_autograd = private("_C._AutoDispatchBelowAutograd")
 without_autocast = private("_C._DisableAutocast")
 any_autocast = private("_C._is_any_autocast_enabled")
-# Function.apply without its Python preamble, which serves functorch alone and costs microseconds.
+# Function.apply without the Python preamble that it has before torch 2.14, which costs microseconds.
 private("_C._FunctionBase.apply")
 bare_apply = private("_C._FunctionBase").__dict__["apply"]
 without_dispatch_modes = private("_C._DisableTorchDispatch")
@@ -355,6 +359,11 @@ def is_recomputing() -> bool:
     while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
         frame = frame.f_back
     return frame is not None
+
+
+def in_custom_function() -> bool:
+    """Whether an autograd.Function's forward is running. Only that and inference mode turn forward gradients off."""
+    return not (_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def with_tangent(primal: Tensor, tangent: Tensor) -> Any:

@@ -101,6 +101,18 @@ def test_one_error_with_the_place_and_advice(formula, advice):
     assert int(line) == formula.__code__.co_firstlineno or {"or_one", "Reversed"} & set(formula.__code__.co_names)
 
 
+def test_inference_mode_neither_hides_a_function_nor_passes_for_one():
+    def stopped(x):
+        with torch.inference_mode():
+            factor = x + 1
+        return x * factor
+
+    with torch.inference_mode():
+        assert opkit.fuse(stopped)(torch.ones(1)).item() == 2
+        with pytest.raises(FormulaError, match=r"autograd\.Function"):
+            opkit.fuse(lambda x: Reversed.apply(x, 2))(torch.ones(1))
+
+
 def folder_with(tmp_path, formulas, options=""):
     (folder := tmp_path / "cube").mkdir()
     (folder / "cpu_kernel.py").write_text(formulas)

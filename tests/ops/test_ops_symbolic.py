@@ -143,7 +143,7 @@ def test_a_graph_is_right_at_other_sizes(case, way):
     axes, call = CASES[case]
     graph = make_fx(lambda tensors: way(call, *tensors), tracing_mode="symbolic")(drawn(axes, TRACED))
     tensors = drawn(axes, RUN)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), torch.no_grad():  # from torch 2.14 the graph has an alias in place of each detach
         found = graph(tensors)
     torch.testing.assert_close(found, way(call, *tensors))
 

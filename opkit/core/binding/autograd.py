@@ -11,6 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from opkit.backends.debugging import debugging
 from opkit.backends.selection import Backend
 from opkit.backends.torch_private import (
+    SingleLevelFunction,
+    bare_apply,
     below_autograd,
     call_key,
     is_transformed,
@@ -29,7 +31,8 @@ class Passes(Protocol):
 
     runner: Runner
     returned: Sequence[str]
-    record: Callable[..., Any]  # `apply` of a Node that has the op's name
+    record: Callable[..., Any]  # both are from `recorders`
+    record_at_one_level: Callable[..., Any]
     higher: Any  # a Higher, for the families whose derivatives opkit can generate
 
     def forward(self, backend: Backend, tensors: Tensors, scalars: Scalars) -> list[Tensor]: ...
@@ -114,6 +117,9 @@ class _Transformed(Call):
 
     always_differentiable = True
 
+    def apply(self, tensors: Tensors) -> Any:
+        return self.passes.record_at_one_level(self, *tensors)
+
 
 def at_one_level(
     passes: Passes, operator: Callable[..., Any], backend: Backend, tensors: Tensors, scalars: Scalars
@@ -157,3 +163,9 @@ class Node(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call = ctx.call
         return None, *call.backward((*grads[: call.outputs], *ctx.saved_tensors))
+
+
+def recorders(name: str) -> list[Callable[..., Any]]:
+    """`apply` of a Node with this name, and of one that torch.func does not take through all of its levels."""
+    passes = {each: vars(Node)[each] for each in ("forward", "backward")}
+    return [bare_apply.__get__(None, type(name, (base,), passes)) for base in (Node, SingleLevelFunction)]

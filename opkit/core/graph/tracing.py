@@ -54,7 +54,7 @@ def trace(
     return replace(graph, dtypes=tuple(a or b for a, b in zip(graph.dtypes, other.dtypes, strict=True)))
 
 
-@torch.enable_grad()  # so that only the formula's own no_grad shows
+@torch.inference_mode(False)  # both kinds of gradient are then on, unless the formula itself turns one off
 def _run(
     function: Callable[..., Any], arguments: Sequence[Any], tracing: Tracing, numbers: bool
 ) -> tuple[Graph, Tracing]:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from opkit.backends.torch_private import bare_tensor
+from opkit.backends.torch_private import bare_tensor, in_custom_function
 from opkit.core.declare.dtypes import DTYPES
 from opkit.core.graph import nodes
 from opkit.core.graph.nodes import ONE, WIDTH, Node
@@ -157,6 +157,8 @@ class Value(Tensor):
         name = _IN_PLACE.get(name, name).strip("_").removeprefix("special_").removeprefix("linalg_")
         if name == "where" and func is not torch.where:  # the method's own tensor comes first
             args = [*args[1:2], args[0], *args[2:]] if len(args) > 1 else [options.pop("condition"), args[0]]
+        if in_custom_function():
+            raise Refusal("it calls an autograd.Function, whose backward a trace would miss; use detach, or a folder")
         _note_frames(values[0].tracing, sys._getframe(1))
         result = _apply(SYNONYMS.get(name, name), values, args, options)
         if name in _KEEP_DTYPE:
@@ -180,8 +182,6 @@ def _written(target: Value, result: Value) -> Value:
 
 def _note_frames(tracing: Tracing, frame: FrameType | None) -> None:
     while frame is not None and (module := frame.f_globals.get("__name__")) != "opkit.core.graph.tracing":
-        if module == "torch.autograd.function":
-            raise Refusal("it calls an autograd.Function, whose backward a trace would miss; use detach, or a folder")
         if not f"{module}.".startswith(("torch.", "opkit.core.")):
             tracing.frames[frame] = None
         frame = frame.f_back
