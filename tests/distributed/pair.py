@@ -285,7 +285,8 @@ def _trains_like(model, alone, x, own_loss):
 
 @case
 def data_parallel(mesh):
-    for wrap in (DistributedDataParallel, partial(fully_shard, mesh=mesh)):
+    # Over gloo, torch 2.7's FSDP2 sums the gradients that it should average, even those of a plain Linear.
+    for wrap in (DistributedDataParallel, *[partial(fully_shard, mesh=mesh)] * (torch.__version__ >= "2.8")):
         alone, x = _model(), randn(4, 3, 8)
         own = x.chunk(mesh.size())[dist.get_rank()]
         _trains_like(wrap(copy.deepcopy(alone)), alone, x, lambda model, own=own: model(own).square().mean())

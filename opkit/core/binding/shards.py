@@ -265,8 +265,15 @@ def _for_gradient(given: Placement) -> Placement:
 
 
 def _shard(tensor: DTensor, placements: Placements) -> Tensor:
-    placed = tensor if tensor.placements == placements else tensor.redistribute(tensor.device_mesh, placements)
-    return placed.to_local().detach()
+    if tensor.placements == placements:
+        return tensor.to_local().detach()
+    if any(each.is_partial() for each in placements):
+        # torch 2.7 refuses a Partial target even on an axis that stays so. As a replicated one, it is left alone too.
+        pairs = zip(tensor.placements, placements, strict=True)
+        moves = [(Replicate(), Replicate()) if old == new and old.is_partial() else (old, new) for old, new in pairs]
+        given, placements = zip(*moves, strict=True)
+        tensor = _wrapped(tensor.to_local(), tensor.device_mesh, given, tensor)
+    return tensor.redistribute(tensor.device_mesh, placements).to_local().detach()
 
 
 def _moved(tensor: DTensor, placements: Placements) -> DTensor:
