@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from opkit.core import Sample, Workload
+from opkit.core import Sample, Workload, reals
 
 HEADS, WIDTH = 4, 32
 KEPT_KEYS = 0.9
@@ -36,14 +36,14 @@ def baseline(
     return logits.softmax(-1).to(v.dtype) @ v
 
 
-def workload(tokens: int, precision: str, target: tuple[float, float]) -> Workload:
+def workload(tokens: int, precision: str, target: tuple[float, float], width: int = WIDTH) -> Workload:
     def mask(device: torch.device) -> Tensor:
         return torch.rand(1, tokens, 1, 1, tokens, device=device) < KEPT_KEYS
 
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    qkv = Sample((1, tokens, HEADS, tokens, WIDTH), dtype)
+    qkv = Sample((1, tokens, HEADS, tokens, width), dtype)
     return Workload(
-        f"N={tokens} H={HEADS} D={WIDTH} {precision}",
+        f"N={tokens} H={HEADS} D={width} {precision}",
         (qkv, qkv, qkv, Sample((1, 1, HEADS, tokens, tokens), dtype), mask),
         baseline=baseline,
         target=target,
@@ -70,6 +70,25 @@ def padded_workload(tokens: int, backward: bool) -> Workload:
     )
 
 
+def awkward_workloads(tokens: int) -> list[Workload]:
+    """Inputs that leave the kernels' shortest path, and a head width that has no kernels of its own."""
+
+    def mask(device: torch.device) -> Tensor:
+        kept = torch.arange(tokens, device=device) < tokens * 3 // 4
+        return (kept[:, None] & kept).view(1, tokens, 1, 1, tokens)
+
+    usual, wide = (
+        replace(workload(tokens, "bf16", (1.0, 1.0), width), peers=("sdpa", "cuequivariance")) for width in (WIDTH, 48)
+    )
+    *qkv, bias, random_mask = usual.args
+    extreme = Sample((1, 1, HEADS, tokens, tokens), torch.bfloat16, reals(-1000.0, 1000.0))
+    return [
+        replace(usual, label=f"{usual.label}, empty rows", args=(*qkv, bias, mask)),
+        replace(usual, label=f"{usual.label}, extreme bias", args=(*qkv, extreme, random_mask)),
+        wide,
+    ]
+
+
 WORKLOADS = [
     workload(384, "bf16", (1.3, 1.5)),
     workload(768, "bf16", (1.3, 1.5)),
@@ -77,6 +96,7 @@ WORKLOADS = [
     workload(384, "TF32", (1.2, 1.2)),
     workload(384, "fp32", (1.5, 1.5)),
     *(padded_workload(tokens, backward) for tokens in (384, 768) for backward in (True, False)),
+    *awkward_workloads(384),
     # Up to 100 tokens cuEquivariance runs plain torch in place of its kernels.
     replace(workload(128, "bf16", (1.0, 1.0)), peers=("cuequivariance",), chained=True, host_target=(0.3, 0.35)),
 ]
