@@ -26,5 +26,6 @@ fi
 CUDA_VISIBLE_DEVICES='' "$venv/bin/python" -m pytest \
     tests/*/test_*binding.py tests/custom/test_custom_statistics.py tests/compiled tests/stored \
     tests/effects tests/formulas tests/neighbors tests/messages tests/ops/test_training_ops.py tests/custom/test_custom_counted.py \
-    tests/core/test_{inputs_stay,loading,numbers,tools,torch_private}.py tests/ops/test_ops_symbolic.py "$@"
+    tests/core/test_{inputs_stay,loading,numbers,tools,torch_private}.py tests/distributed \
+    tests/ops/test_ops_{match_torch,symbolic}.py "$@"
 "$venv/bin/python" -c 'from importlib.metadata import version; print("Passed on torch", version("torch"))'

@@ -15,6 +15,9 @@ _BEFORE_2_8, _BEFORE_2_9 = torch.__version__ < "2.8", torch.__version__ < "2.9"
 
 MM_TAKES_OUT_DTYPE = not _BEFORE_2_8
 
+# From 2.14, clamp, fmax and fmin share a gradient between tensors that tie, and a value at a number's bound gets none.
+SHARES_TIES = torch.__version__ >= "2.14"
+
 # Before 2.8 Inductor promises an operator only the order of its inputs' strides. It asserts the strides of the results.
 KEEPS_STRIDES = torch.Tag.needs_fixed_stride_order if _BEFORE_2_8 else torch.Tag.needs_exact_strides
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 import opkit
+from opkit.backends.torch_versions import SHARES_TIES
 from opkit.core.declare.dtypes import FLOATS, compute_dtype
 from opkit.core.discovery import builtin_names, open_folder
 from opkit.errors import InputError, InputTypeError
@@ -36,6 +37,19 @@ def with_limits(function):
     return bounded
 
 
+def older_clamp(x, min=-INF, max=INF):
+    """torch's values, with the gradients that it gave before 2.14."""
+    low, high = (torch.as_tensor(bound, dtype=x.dtype, device=x.device) for bound in (min, max))
+    value = torch.clamp(x, low, high)
+    chosen = (low <= x) & (x <= high), (x < low) & (low < high), (x > high) | (high < low)
+    moving = sum(each.where(mask, 0) for each, mask in zip((x, low, high), chosen, strict=True))
+    moving.data = value.detach()
+    return moving
+
+
+CLAMP = older_clamp if SHARES_TIES else torch.clamp
+
+
 def each(name, *values):
     return tuple({name: value} for value in values)
 
@@ -50,8 +64,8 @@ CASES = [
     Case("gelu", with_limits(F.gelu), options=each("approximate", "none", "tanh"), zero_has_sign=False),
     Case("pow", torch.pow, options=each("exponent", -3, -2, -1, -0.5, 0, 0.5, 1, 1.5, 1.75, 2, 3, 4, INF)),
     Case("nan_to_num", torch.nan_to_num, options=({}, {"nan": None}, {"nan": INF, "posinf": 2.0, "neginf": NAN})),
-    Case("clamp", torch.clamp, options=BOUNDS, zero_has_sign=False),
-    Case("clamp", torch.clamp, 3, zero_has_sign=False),
+    Case("clamp", CLAMP, options=BOUNDS, zero_has_sign=False),
+    Case("clamp", CLAMP, 3, zero_has_sign=False),
     Case("add", torch.add, 2, ({}, *each("alpha", 0.0, -0.5))),
     Case("sub", torch.sub, 2, ({}, *each("alpha", 0.0, -0.5))),
     Case("mul", torch.mul, 2),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from opkit.backends.torch_versions import SHARES_TIES
 from opkit.core.graph.nodes import WIDTH, Node, Operand, make, where
 
 
@@ -55,10 +56,27 @@ def _extreme_slopes(first_loses: Node, second_loses: Node, a: Node, b: Node) -> 
     return Gated(~first_loses, share), Gated(~second_loses, share)
 
 
-def _clamp_slopes(y: Node, x: Node, low: Node, high: Node) -> tuple[Slope, ...]:
+def _older_clamp_slopes(y: Node, x: Node, low: Node, high: Node) -> tuple[Slope, ...]:
     if high.equals(math.inf) or low.equals(-math.inf):
         return Gated(x >= low if high.equals(math.inf) else x <= high), Gated(x < low), Gated(x > high)
     return Gated((x >= low) & (x <= high)), Gated((x < low) & (low < high)), Gated((x > high) | (high < low))
+
+
+def _clamp_slopes(y: Node, x: Node, low: Node, high: Node) -> tuple[Slope, ...]:
+    no_low, no_high = low.equals(-math.inf), high.equals(math.inf)
+    if not (low.has_tensor or high.has_tensor):
+        return Gated(x > low if no_high else x < high if no_low else (x > low) & (x < high)), None, None
+    if no_high:
+        return *_extreme_slopes(x < low, x > low, x, low), None
+    if no_low:
+        by_x, by_high = _extreme_slopes(x > high, x < high, x, high)
+        return by_x, None, by_high
+    ties_low, ties_high = (make("eq", x, bound) & (low < high) for bound in (low, high))
+    return (
+        Gated(~((x < low) | (x > high)), where(ties_low | ties_high, 0.5, 1)),
+        Gated(((x < low) & (low <= high)) | ties_low, where(ties_low, 0.5, 1)),
+        Gated((x > high) | (high < low) | ties_high, where(ties_high, 0.5, 1)),
+    )
 
 
 def _angle_slopes(y: Node, a: Node, b: Node) -> tuple[Slope, ...]:
@@ -121,7 +139,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "fmod": _function("fmod", lambda y, a, b: (1, -make("trunc", a / b)), count=2),
     "maximum": _function("maximum", lambda y, a, b: _extreme_slopes(a < b, b < a, a, b), "opkit::maximum", 2),
     "minimum": _function("minimum", lambda y, a, b: _extreme_slopes(a > b, b > a, a, b), "opkit::minimum", 2),
-    "clamp": _function("clamp", _clamp_slopes, "opkit::clamp", 3),
+    "clamp": _function("clamp", _clamp_slopes if SHARES_TIES else _older_clamp_slopes, "opkit::clamp", 3),
     "where": Primitive(
         "torch.where({}, {}, {})", "{} ? {} : {}", lambda y, c, a, b: (None, Gated(c), Gated(~c)), takes_numbers=True
     ),

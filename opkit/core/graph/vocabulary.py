@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from opkit.backends.torch_versions import SHARES_TIES
 from opkit.core.graph.nodes import Node, Operand, as_node, make, where
 
 
@@ -54,6 +55,11 @@ def clamp(input: Node, min: "Operand | None" = None, max: "Operand | None" = Non
     return make("clamp", input, -math.inf if min is None else min, math.inf if max is None else max)
 
 
+def _ignoring_nan(extreme: str, first_wins: Node, input: Node, other: Node) -> Node:
+    chosen = where(first_wins | make("isnan", other), input, other)
+    return where(make("eq", input, other), make(extreme, input, other), chosen) if SHARES_TIES else chosen
+
+
 def _hardtanh(input: Node, min_val: Operand = -1, max_val: Operand = 1) -> Node:
     return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
 
@@ -90,7 +96,7 @@ def _nan_to_num(
 
 
 def _logit(input: Node, eps: "Operand | None" = None) -> Node:
-    share = input if eps is None else clamp(input, eps, 1 - eps)
+    share = input if eps is None else where(input < eps, eps, where(input > 1 - eps, 1 - eps, input))
     return make("log", share) - make("log1p", -share)
 
 
@@ -172,8 +178,8 @@ POINTWISE: dict[str, Callable[..., Operand]] = {
     "remainder": _remainder,
     "rmod": lambda input, other: _remainder(as_node(other), input),
     "rfloordiv": lambda input, other: make("floor_divide", other, input),
-    "fmax": lambda input, other: where((input >= other) | make("isnan", other), input, other),
-    "fmin": lambda input, other: where((input <= other) | make("isnan", other), input, other),
+    "fmax": lambda input, other: _ignoring_nan("maximum", input >= other, input, other),
+    "fmin": lambda input, other: _ignoring_nan("minimum", input <= other, input, other),
     "deg2rad": lambda input: input * (math.pi / 180),
     "rad2deg": lambda input: input * (180 / math.pi),
     "sinc": _sinc,

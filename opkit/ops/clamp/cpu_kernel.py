@@ -4,13 +4,20 @@ import torch
 from torch import Tensor
 
 
+def _chosen(x: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, ...]:
+    return (x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low)
+
+
 def forward(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    return torch.clamp(*torch.broadcast_tensors(x, low, high))  # its backward fails on some bounds of a higher rank
+    """The gradient does not come from torch.clamp, whose rule at the bounds depends on torch's version."""
+    result = torch.clamp(x.detach(), low.detach(), high.detach())
+    for operand, chosen in zip((x, low, high), _chosen(x, low, high), strict=True):
+        result = operand.where(chosen, result)
+    return torch.where(x.isnan() | low.isnan(), result + torch.nan, result)
 
 
 def derivative(x: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, ...]:
-    chosen = (x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low)
-    return tuple(mask.to(x.dtype) for mask in chosen)
+    return tuple(mask.to(x.dtype) for mask in _chosen(x, low, high))
 
 
 def native_forward(x: Tensor, low: Tensor, high: Tensor) -> Any:

@@ -1,4 +1,6 @@
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -6,14 +8,26 @@ from torch import Tensor
 from opkit.core import Elementwise, Sample, reals
 from opkit.errors import InputError
 
+
+def _never_tying(x: Sample) -> tuple[Callable[[torch.device], Tensor], ...]:
+    """An input and two bounds on grids of their own, since torch's gradient at a tie depends on its version."""
+
+    def draw(shape: tuple[int, ...], offset: float, device: torch.device) -> Tensor:
+        swapped = x.transposed and len(shape) > 1
+        values = (torch.randint(-16, 16, shape[::-1] if swapped else shape, device=device) / 8 + offset).to(x.dtype)
+        return (values.mT if swapped else values).requires_grad_()
+
+    return partial(draw, x.shape, 0), partial(draw, x.shape[1:], 1 / 32), partial(draw, x.shape[1:], 1 / 16)
+
+
 _op = Elementwise(
     __file__,
     tensors={"input": reals(), "min": reals(), "max": reals()},
     gates=True,
     baseline=torch.clamp,
     workloads=[
-        *Elementwise.rows("numbers", lambda x: (x, -0.5, 0.5)),
-        *Elementwise.rows("broadcast", lambda x: (x, Sample(x.shape[1:], x.dtype), Sample(x.shape[1:], x.dtype))),
+        *Elementwise.rows("numbers", lambda x: (x, -0.3, 0.3)),  # no 16-bit value is on these bounds
+        *Elementwise.rows("broadcast", _never_tying),
     ],
 )
 
