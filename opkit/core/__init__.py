@@ -1,5 +1,6 @@
 """What an op's mod.py declares itself with."""
 
+from opkit.backends.torch_versions import SHARES_TIES
 from opkit.core.custom import Custom, indices, shaped
 from opkit.core.declare.counted import counted
 from opkit.core.declare.domains import as_number, flag, integers, is_symbolic, one_of, reals
@@ -14,6 +15,7 @@ from opkit.core.kernel.geometry import ceil_div
 from opkit.core.rowwise import Rowwise, column, per_row, row
 
 __all__ = [
+    "SHARES_TIES",
     "Custom",
     "Elementwise",
     "Format",

@@ -3,13 +3,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opkit.core import SHARES_TIES
+
 
 def _chosen(x: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, ...]:
     return (x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low)
 
 
 def forward(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """The gradient does not come from torch.clamp, whose rule at the bounds depends on torch's version."""
+    if not SHARES_TIES:
+        return torch.clamp(*torch.broadcast_tensors(x, low, high))  # its backward fails on some bounds of a higher rank
+    # The op keeps its rule at the bounds, so this torch's clamp may give only the values.
     result = torch.clamp(x.detach(), low.detach(), high.detach())
     for operand, chosen in zip((x, low, high), _chosen(x, low, high), strict=True):
         result = operand.where(chosen, result)
