@@ -28,6 +28,10 @@ LOOKS = {
     "trifast": ("#cc79a7", "P"),
     "cuequivariance": ("#009e73", "D"),
     "liger": ("#009e73", "*"),
+    "flex": ("#999933", ">"),
+    "miniworld": ("#882255", "p"),
+    "flashpairformer": ("#000000", "h"),
+    "bionemo": ("#000000", "d"),
 }
 OTHER_LOOK = "#332288", "X"
 SETTINGS: Any = {"font.size": 9, "axes.titlesize": 10, "axes.spines.top": False, "axes.spines.right": False}
