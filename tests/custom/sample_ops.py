@@ -137,8 +137,8 @@ from opkit.core import Custom, indices, integers, shaped
 adjoint = None
 _op = Custom(
     __file__,
-    tensors={"index": shaped("P", values=indices("A", padding=-1)), "source": shaped("$source F")},
-    outputs={"out": shaped("$out F")},
+    tensors={"index": shaped("P", values=indices("A", padding=-1)), "source": shaped("$source_axis F")},
+    outputs={"out": shaped("$result_axis F")},
     drawn={"P": (7, 0, 1, 40), "F": (4, 0, 33)},
     $declaration
 )
@@ -166,7 +166,7 @@ PTX, FORWARD = "$name", "${name}_forward"
 KERNELS = {FORWARD: {"index": any_view(1), "source": view(2), "out": view(2), "pairs": int64, "width": int64}}
 
 def forward(gpu, t):
-    gpu.launch(FORWARD, t.sizes["$out"], 32, t.index, t.source, t.out, t.sizes.P, t.sizes.F)
+    gpu.launch(FORWARD, t.sizes["$result_axis"], 32, t.index, t.source, t.out, t.sizes.P, t.sizes.F)
 """,
     "op.cu": """
 #include <opkit/custom.cuh>
@@ -192,16 +192,16 @@ def _indexing(**parts):
 
 GATHER = _indexing(
     name="gather",
-    source="A",
-    out="P",
+    source_axis="A",
+    result_axis="P",
     declaration='saves=("index", "A"), backward=lambda grad, index, count: (None, adjoint(index, grad, count)),',
     backward="lambda grad, index, count: (None, scatter(index, grad, count))",
     body="if (const int64 from = index.load<int64>(row); from >= 0) value = source.load(from, i);",
 )
 SCATTER = _indexing(
     name="scatter",
-    source="P",
-    out="A",
+    source_axis="P",
+    result_axis="A",
     declaration="""scalars={"count": integers(0, 9, strict=False)}, axes={"A": lambda s: s.count},
     saves=("index",), backward=lambda grad, index, count: (None, adjoint(index, grad)),""",
     backward="lambda grad, index, count: (None, gather(index, grad))",
