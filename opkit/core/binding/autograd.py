@@ -31,8 +31,8 @@ class Passes(Protocol):
 
     runner: Runner
     returned: Sequence[str]
-    record: Callable[..., Any]  # both are from `recorders`
-    record_at_one_level: Callable[..., Any]
+    record: Callable[..., Any]  # `apply` of a Node that has the op's name
+    record_at_one_level: Callable[..., Any]  # and of such a NodeAtOneLevel
     higher: Any  # a Higher, for the families whose derivatives opkit can generate
 
     def forward(self, backend: Backend, tensors: Tensors, scalars: Scalars) -> list[Tensor]: ...
@@ -165,7 +165,12 @@ class Node(torch.autograd.Function):
         return None, *call.backward((*grads[: call.outputs], *ctx.saved_tensors))
 
 
-def recorders(name: str) -> list[Callable[..., Any]]:
-    """`apply` of a Node with this name, and of one that torch.func does not take through all of its levels."""
-    passes = {each: vars(Node)[each] for each in ("forward", "backward")}
-    return [bare_apply.__get__(None, type(name, (base,), passes)) for base in (Node, SingleLevelFunction)]
+class NodeAtOneLevel(SingleLevelFunction):
+    """The same, which torch.func does not take through all of its levels."""
+
+    forward, backward = staticmethod(Node.forward), staticmethod(Node.backward)
+
+
+def recorder(node: type, name: str) -> Any:
+    """`apply` of such a node that has this name."""
+    return bare_apply.__get__(None, type(name, (node,), {}))

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from opkit.backends import torch_private
 from opkit.backends.selection import BACKENDS, Backend, chosen
 from opkit.core.binding import registry, surrogate, tools
-from opkit.core.binding.autograd import Call, recorders
+from opkit.core.binding.autograd import Call, Node, NodeAtOneLevel, recorder
 from opkit.core.binding.registry import Kernels
 from opkit.core.declare.declaration import Gradients, Scalars, Tensors, Wanted, as_listed, as_returned
 from opkit.core.declare.dtypes import BY_CODE, DTYPES
@@ -42,7 +42,7 @@ class Binding:
     def __init__(self, runner: Runner, name: str, returned: Sequence[str]) -> None:
         self.runner, self.returned = runner, returned
         self.declaration = op = runner.declaration
-        self.record, self.record_at_one_level = recorders(name)
+        self.record, self.record_at_one_level = recorder(Node, name), recorder(NodeAtOneLevel, name)
         self.superseded = False  # the folder has been edited and loaded again, and `public` runs that version
         self.higher: Any = None
         self.on_trace: list[Callable[[], None]] = []
